@@ -1,0 +1,1 @@
+"""llmctl's Python API."""

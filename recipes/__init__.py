@@ -1,0 +1,1 @@
+"""The recipe schema, its loader and the shipped recipes."""

@@ -1,0 +1,53 @@
+"""The recipe: everything that shapes a checkpoint, an engine and a run."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from llmctl.recipes.bench_options import BenchConfig
+from llmctl.recipes.build_options import BuildConfig
+from llmctl.recipes.runtime_options import RuntimeConfig
+from llmctl.recipes.section import Section
+
+
+class CalibrationConfig(Section):
+    """The text on which activation and cache scales are measured."""
+
+    dataset: str = "cnn_dailymail"
+    """`cnn_dailymail`, any other hub data set, a file, a folder, or `self` for the model's own samples."""
+    samples: PositiveInt | Literal["auto"] = "auto"
+    """How many texts. `auto` is 512 on a GPU and a few on a CPU."""
+    max_seq_len: PositiveInt = 512
+    """Each text is cut to this many tokens."""
+    fallback: Literal["self"] | None = None
+    """What to calibrate on if the data set can't be reached. Without this key, that is an error."""
+
+
+class QuantizationConfig(Section):
+    """What `quantize` does."""
+
+    algo: Literal["none", "fp8"] = "fp8"
+    """The format of the decoder's weights and of the activations that they multiply."""
+    kv_cache: Literal["none", "fp8"] = "none"
+    """The format of the cache, with calibrated scales."""
+    calibration: CalibrationConfig = Field(default_factory=CalibrationConfig)
+
+
+class Recipe(Section):
+    """A model, and how to quantize, build, run and measure it."""
+
+    model: str = Field(min_length=1)
+    """A Hugging Face name or a folder."""
+    weights: Literal["pretrained", "random"] = "pretrained"
+    """`random` reads only config.json, for speed tests."""
+    trust_remote_code: bool = False
+    """Allow the Python code that comes with a model to run."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type of activations. `auto` is the model's 16-bit type on a GPU and float32 on a CPU."""
+    backend: Literal["auto", "tensorrt", "torch"] = "auto"
+    """What runs the dense layers. A back end asked for by name never falls back."""
+    quantization: QuantizationConfig | None = None
+    """Absent: none, or whatever the checkpoint already has."""
+    build: BuildConfig = Field(default_factory=BuildConfig)
+    runtime: RuntimeConfig = Field(default_factory=lambda: RuntimeConfig.from_dict({}))
+    bench: BenchConfig = Field(default_factory=BenchConfig)

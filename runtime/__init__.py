@@ -1,0 +1,1 @@
+"""Everything that runs a model: its definition, kernels, back ends and the executor."""

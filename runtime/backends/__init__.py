@@ -1,0 +1,1 @@
+"""Back ends turn one step's tensors into logits."""

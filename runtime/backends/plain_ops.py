@@ -1,0 +1,54 @@
+"""The decoder's operations in plain PyTorch: what a CPU runs, and what the kernels are checked against."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+
+from llmctl.runtime.fp8 import narrow, widen
+from llmctl.runtime.models.weights import Linear, Norm
+from llmctl.runtime.plugins.base import Plugin
+
+
+def add_norm(
+    x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float, scale: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    residual = residual if x is None else x + residual
+    normed = F.rms_norm(residual.float(), weight.shape, weight.float(), eps)
+    return narrow(normed, scale, residual.dtype), residual
+
+
+def swiglu(x: torch.Tensor, gains: tuple[float, ...], scale: float | None) -> torch.Tensor:
+    gate, up = x.float().chunk(2, dim=1)
+    return narrow(F.silu(gate * gains[0]) * (up * gains[1]), scale, x.dtype)
+
+
+class PlainOps:
+    """Rounds to FP8 wherever a GPU would, so that a CPU run predicts a GPU run's accuracy."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.state: Mapping[str, torch.Tensor] = {}
+
+    def embed(self, table: torch.Tensor) -> torch.Tensor:
+        return table.index_select(0, self.state["token_ids"])
+
+    def add_norm(
+        self, x: torch.Tensor | None, residual: torch.Tensor, norm: Norm, scale: float | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return add_norm(x, residual, norm.weight, norm.eps, scale)
+
+    def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+        if linear.input_scale is None:
+            return F.linear(x, linear.weight, linear.bias)
+        product = F.linear(widen(x), widen(linear.weight)) * linear.scale
+        return (product if linear.bias is None else product + linear.bias).to(self.dtype)
+
+    def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
+        return swiglu(self.linear(x, gate_up), gate_up.gains, scale)
+
+    def plugin(self, plugin: Plugin, x: torch.Tensor) -> torch.Tensor:
+        return plugin(x, self.state)
+
+    def sampled(self, x: torch.Tensor) -> torch.Tensor:
+        return x.index_select(0, self.state["sample_rows"])

@@ -1,0 +1,26 @@
+"""FP8 (e4m3) rounding, as every back end does it."""
+
+import torch
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+
+def quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
+    """The nearest FP8 value to `x / scale`, saturating."""
+    return (x.float() * (1 / scale)).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def narrow(x: torch.Tensor, scale: float | None, dtype: torch.dtype) -> torch.Tensor:
+    """An activation as the next product takes it: FP8 if that has an input scale, else `dtype`."""
+    return quantize(x, scale) if scale else x.to(dtype)
+
+
+_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float()
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    """Float32 values of a tensor. On a CPU, looking FP8 up is several times faster than converting it."""
+    if x.dtype == FP8 and x.device.type == "cpu":
+        return _VALUES.index_select(0, x.view(torch.uint8).flatten().int()).view(x.shape)
+    return x.float()

@@ -1,0 +1,1 @@
+"""The decoder, and the mapping of each model family onto it."""

@@ -1,0 +1,52 @@
+"""The decoder, written once. A back end supplies the operations, and with them the type of a value."""
+
+from typing import Protocol, TypeVar
+
+import torch
+
+from llmctl.runtime.models.weights import Linear, Model, Norm
+from llmctl.runtime.plugins.base import Plugin
+
+Value = TypeVar("Value")
+
+
+class Ops(Protocol[Value]):
+    """Operations on packed `[tokens, width]` values.
+
+    An operation that feeds a product is given that product's `input_scale` as `scale`. If there is one it
+    returns FP8, so that quantizing never costs a pass of its own.
+    """
+
+    def embed(self, table: torch.Tensor) -> Value:
+        """The rows of `table` that the step's `token_ids` name."""
+
+    def add_norm(
+        self, x: Value | None, residual: Value, norm: Norm, scale: float | None
+    ) -> tuple[Value, Value]:
+        """The RMS norm of `x + residual`, and that sum. `residual` may be overwritten."""
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        """The product, without its gains."""
+
+    def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
+        """`silu(gate) * up` of the product's two halves, each times its gain."""
+
+    def plugin(self, plugin: Plugin, x: Value) -> Value: ...
+
+    def sampled(self, x: Value) -> Value:
+        """The rows that the step's `sample_rows` name."""
+
+
+def decode(ops: Ops[Value], model: Model) -> Value:
+    """The logits of the step's sampled rows."""
+    x, residual = None, ops.embed(model.embedding)
+    for depth, layer in enumerate(model.layers, start=1):
+        x, residual = ops.add_norm(x, residual, layer.attention_norm, layer.qkv.input_scale)
+        x = ops.plugin(layer.attention, ops.linear(x, layer.qkv))
+        if depth == model.num_layers:  # With the last keys and values cached, the other rows are done.
+            x, residual = ops.sampled(x), ops.sampled(residual)
+        x = ops.linear(x, layer.out)
+        x, residual = ops.add_norm(x, residual, layer.mlp_norm, layer.gate_up.input_scale)
+        x = ops.linear(ops.gated_linear(x, layer.gate_up, layer.down.input_scale), layer.down)
+    x, _ = ops.add_norm(x, residual, model.final_norm, model.head.input_scale)
+    return ops.linear(x, model.head)

@@ -1,0 +1,81 @@
+"""Rotary position embeddings and their scalings."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from llmctl.recipes.errors import InputError
+
+Parameters = Mapping[str, Any]
+Scaled = tuple[np.ndarray, float]
+
+
+def _llama3(frequencies: np.ndarray, p: Parameters) -> Scaled:
+    turns = p["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    kept = np.clip((turns - p["low_freq_factor"]) / (p["high_freq_factor"] - p["low_freq_factor"]), 0, 1)
+    return frequencies * (kept + (1 - kept) / p["factor"]), 1.0
+
+
+def _yarn(frequencies: np.ndarray, p: Parameters) -> Scaled:
+    half, context = len(frequencies), p["original_max_position_embeddings"]
+    factor = p.get("factor") or p["max_position_embeddings"] / context
+
+    def pair_that_turns(turns: float) -> float:
+        return half * math.log(context / (2 * math.pi * turns)) / math.log(p["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
+
+    low, high = pair_that_turns(p.get("beta_fast") or 32), pair_that_turns(p.get("beta_slow") or 1)
+    if p.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * half - 1)
+    stretched = np.clip((np.arange(half) - low) / ((high - low) or 1e-3), 0, 1)
+    magnitude = p.get("attention_factor")
+    if magnitude is None:
+        both = p.get("mscale") and p.get("mscale_all_dim")
+        magnitude = gain(p["mscale"]) / gain(p["mscale_all_dim"]) if both else gain(1.0)
+    return frequencies * (1 - stretched + stretched / factor), magnitude
+
+
+SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Scaled]] = {
+    "default": lambda frequencies, p: (frequencies, 1.0),
+    "linear": lambda frequencies, p: (frequencies / p["factor"], 1.0),
+    # Dynamic scaling starts beyond max_position_embeddings, which no sequence here may pass.
+    "dynamic": lambda frequencies, p: (frequencies, 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    magnitude: float
+
+    @classmethod
+    def from_config(cls, config: Parameters, head_dim: int) -> "Rope":
+        """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+        p = {
+            "rope_theta": config.get("rope_theta") or 10000.0,
+            "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
+            "max_position_embeddings": config["max_position_embeddings"],
+            "original_max_position_embeddings": config["max_position_embeddings"],
+            **(config.get("rope_scaling") or config.get("rope_parameters") or {}),
+        }
+        kind = p.get("rope_type") or p.get("type") or "default"
+        if kind not in SCALINGS:
+            raise InputError(f"RoPE scaling {kind!r} is not supported; llmctl has {', '.join(SCALINGS)}")
+        if p["partial_rotary_factor"] != 1:
+            raise InputError("partial_rotary_factor is not supported")
+        frequencies, magnitude = SCALINGS[kind](p["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim), p)
+        return cls(tuple(frequencies.tolist()), magnitude)
+
+    def table(self, length: int) -> np.ndarray:
+        """Float32 `[length, head_dim]`: for each position the cosines, then the sines."""
+        # Models are trained on angles rounded to float32.
+        angles = np.outer(np.arange(length, dtype=np.float32), np.array(self.frequencies, dtype=np.float32))
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.magnitude)

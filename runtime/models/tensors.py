@@ -1,0 +1,112 @@
+"""Where a checkpoint's tensors come from: safetensors files, or a seed."""
+
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.fp8 import FP8_MAX, quantize
+
+
+class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """The tensor of this name, in its stored type, on the device."""
+
+    def scale(self, name: str) -> float: ...
+
+
+def open_tensors(checkpoint: Checkpoint, device: torch.device) -> Tensors:
+    if checkpoint.random_seed is None:
+        return StoredTensors(checkpoint, device)
+    return RandomTensors(checkpoint, checkpoint.random_seed, device)
+
+
+class StoredTensors:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._folder, self._device = checkpoint.folder, device
+        self._files = {name: file for file in checkpoint.weight_files() for name in _names_in(file)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = self._load(name)
+        if tensor.shape != shape:
+            found = tuple(tensor.shape)
+            raise InputError(
+                f"{self._files[name]}: {name} has shape {found}, but config.json implies {shape}"
+            )
+        tensor = tensor.to(self._device)
+        if not _all_finite(tensor):
+            raise InputError(f"{self._files[name]}: {name} holds NaN or infinity; the checkpoint is damaged")
+        return tensor
+
+    def scale(self, name: str) -> float:
+        tensor = self._load(name)
+        if tensor.numel() != 1 or not 0 < tensor.item() < float("inf"):
+            raise InputError(f"{self._files[name]}: {name} must be one positive number for the whole tensor")
+        return tensor.item()
+
+    def _load(self, name: str) -> torch.Tensor:
+        if name not in self._files:
+            raise InputError(f"{self._folder}: the tensor {name} is missing from the checkpoint")
+        # Opened for each tensor, so that a file's pages are let go together with the tensor.
+        with safe_open(self._files[name], "pt") as file:
+            return file.get_tensor(name)
+
+
+def _names_in(file: Path) -> list[str]:
+    try:
+        with safe_open(file, "pt") as opened:
+            return list(opened.keys())
+    except SafetensorError as error:
+        with file.open("rb") as raw:
+            if raw.read(23) == b"version https://git-lfs":
+                raise InputError(f"{file} is a Git LFS pointer, not weights; run `git lfs pull`") from None
+        raise InputError(f"{file} is damaged ({error}); fetch it again") from None
+
+
+def _all_finite(tensor: torch.Tensor) -> bool:
+    if tensor.dtype == torch.float8_e4m3fn:
+        # The two NaNs, 0x7F and 0xFF, are the largest signed and the largest unsigned byte.
+        return bool(tensor.view(torch.int8).max() < 0x7F) and bool(tensor.view(torch.uint8).max() < 0xFF)
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+class RandomTensors:
+    """Normal weights that are the same on every device, and are made at the speed of a copy.
+
+    Each tensor repeats one pool of draws from an offset of its own. The pool's length is prime, so
+    no two rows of a matrix start at the same draw.
+    """
+
+    POOL = 4_194_301
+    STD = 0.02
+    WEIGHT_SCALE = 5 * STD / FP8_MAX
+    ACTIVATION_SCALE = 32 / FP8_MAX
+
+    def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
+        self._fp8 = checkpoint.algo == "fp8"
+        self._tied = checkpoint.config.tied_embeddings
+        draws = torch.randn(self.POOL, generator=torch.Generator().manual_seed(seed)) * self.STD
+        self._plain = draws.bfloat16().to(device)
+        self._quantized = quantize(draws, self.WEIGHT_SCALE).to(device)
+
+    def __contains__(self, name: str) -> bool:
+        return not (self._tied and name == "lm_head.weight")
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        pool = self._quantized if self._fp8 and name.endswith("_proj.weight") else self._plain
+        size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
+        laps = -(-(start + size) // self.POOL)
+        values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)
+        return values + 1 if name.endswith("norm.weight") else values.clone()
+
+    def scale(self, name: str) -> float:
+        return self.WEIGHT_SCALE if name.endswith("weight_scale") else self.ACTIVATION_SCALE

@@ -1,0 +1,161 @@
+"""A checkpoint's tensors, gathered into the pieces that the decoder is written over."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint import QUANT_CONFIG, Checkpoint
+from llmctl.runtime.fp8 import FP8, widen
+from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.plugins.paged_attention import PagedAttention
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`x @ weight.T * input_scale * weight_scale + bias`, for one projection or several stacked.
+
+    Stacked FP8 projections each have their own weight scale, but a fast product takes only one. The
+    product uses the smallest, so that nothing overflows, and whatever reads its output multiplies
+    each part by its entry in `gains`. The bias is stored divided by the same gains.
+    """
+
+    name: str
+    weight: torch.Tensor
+    """`[out, in]`: FP8 if there is an `input_scale`."""
+    bias: torch.Tensor | None = None
+    input_scale: float | None = None
+    weight_scale: float = 1.0
+    gains: tuple[float, ...] = (1.0,)
+
+    @property
+    def scale(self) -> float:
+        return (self.input_scale or 1.0) * self.weight_scale
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    name: str
+    weight: torch.Tensor
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    attention_norm: Norm
+    qkv: Linear
+    attention: PagedAttention
+    out: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    num_layers: int
+    embedding: torch.Tensor
+    layers: Iterable[Layer]
+    final_norm: Norm
+    head: Linear
+
+
+class WeightReader:
+    """Reads a checkpoint piece by piece, with unquantized tensors in `dtype`."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
+        self._checkpoint, self._config, self._dtype = checkpoint, checkpoint.config, dtype
+        self._tensors = open_tensors(checkpoint, device)
+
+    def model(self) -> Model:
+        """The whole model. Its `layers` are read as they are iterated, once."""
+        config = self._config
+        shape = (config.vocab_size, config.hidden_size)
+        embedding = self._tensors.read("model.embed_tokens.weight", shape).to(self._dtype)
+        if config.tied_embeddings:
+            head = Linear("lm_head", embedding)
+        else:
+            head = self._linear("lm_head", config.hidden_size, {"lm_head": config.vocab_size}, biased=False)
+        return Model(config.num_layers, embedding, self._layers(), self._norm("model.norm"), head)
+
+    def constants(self) -> dict[str, torch.Tensor]:
+        """The weights that plugins read, by the names in their `state`."""
+        constants = {}
+        for index in range(self._config.num_layers if self._config.qk_norm else 0):
+            names = (f"model.layers.{index}.self_attn.{part}_norm.weight" for part in "qk")
+            weights = [self._tensors.read(name, (self._config.head_dim,)) for name in names]
+            constants[f"qk_norm.{index}"] = torch.stack(weights).float()
+        return constants
+
+    def _layers(self) -> Iterator[Layer]:
+        return map(self._layer, range(self._config.num_layers))
+
+    def _layer(self, index: int) -> Layer:
+        config, prefix = self._config, f"model.layers.{index}"
+        linears = {
+            name: self._linear(
+                f"{prefix}.{name}",
+                width,
+                {f"{prefix}.{part}": size for part, size in parts.items()},
+                biased=name in config.biased,
+            )
+            for name, (width, parts) in config.products.items()
+        }
+        q_gain, k_gain, v_gain = linears["qkv"].gains
+        attention = PagedAttention(
+            layer=index,
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_dim=config.head_dim,
+            window=config.windows[index] or 0,
+            qk_norm_eps=config.norm_eps if config.qk_norm else 0.0,
+            q_gain=q_gain,
+            k_gain=k_gain,
+            v_gain=v_gain,
+            k_scale=self._cache_scale(f"{prefix}.self_attn.k_proj.k_scale"),
+            v_scale=self._cache_scale(f"{prefix}.self_attn.v_proj.v_scale"),
+            output_scale=linears["out"].input_scale or 0.0,
+        )
+        return Layer(
+            attention_norm=self._norm(f"{prefix}.input_layernorm"),
+            attention=attention,
+            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
+            **linears,
+        )
+
+    def _norm(self, name: str) -> Norm:
+        weight = self._tensors.read(f"{name}.weight", (self._config.hidden_size,))
+        return Norm(name, weight.to(self._dtype), self._config.norm_eps)
+
+    def _cache_scale(self, name: str) -> float:
+        return (
+            self._tensors.scale(name) if self._checkpoint.kv_cache == "fp8" and name in self._tensors else 1.0
+        )
+
+    def _linear(self, name: str, width: int, parts: dict[str, int], *, biased: bool) -> Linear:
+        tensors = self._tensors
+        weights = [tensors.read(f"{part}.weight", (size, width)) for part, size in parts.items()]
+        quantized = [weight.dtype == FP8 for weight in weights]
+        if any(quantized) and self._checkpoint.algo != "fp8":
+            raise InputError(f"{self._checkpoint.folder}: {name} is FP8, but no {QUANT_CONFIG} says so")
+        scales = [
+            tensors.scale(f"{part}.weight_scale") if fp8 else 1.0
+            for part, fp8 in zip(parts, quantized, strict=True)
+        ]
+        input_scale = None
+        if all(quantized):
+            input_scale = max(tensors.scale(f"{part}.input_scale") for part in parts)
+        else:  # Some parts may have been excluded from quantization: then the product is not quantized.
+            weights = [
+                (widen(weight) * scale if weight.dtype == FP8 else weight).to(self._dtype)
+                for weight, scale in zip(weights, scales, strict=True)
+            ]
+            scales = [1.0] * len(parts)
+        gains = tuple(scale / min(scales) for scale in scales)
+        bias = None
+        if biased:
+            biases = [tensors.read(f"{part}.bias", (size,)).float() for part, size in parts.items()]
+            bias = torch.cat([part / gain for part, gain in zip(biases, gains, strict=True)]).to(self._dtype)
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        return Linear(name, weight, bias, input_scale, min(scales), gains)

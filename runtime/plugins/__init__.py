@@ -1,0 +1,1 @@
+"""Plugins: the operations that TensorRT lacks, each defined once for every back end."""
