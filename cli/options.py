@@ -1,0 +1,93 @@
+"""The flags that several commands share, and what they select."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from llmctl.recipes.errors import InputError
+
+if TYPE_CHECKING:
+    from llmctl.recipes.schema import Recipe
+    from llmctl.runtime.engine import Engine
+
+PANEL = "Recipe"
+
+RecipeOption = Annotated[
+    str | None,
+    typer.Option(
+        "--recipe", "-r", metavar="R", help="A YAML file, or a shipped recipe.", rich_help_panel=PANEL
+    ),
+]
+EngineOption = Annotated[
+    Path | None, typer.Option("--engine", metavar="DIR", help="An engine folder.", rich_help_panel=PANEL)
+]
+ModelOption = Annotated[
+    str | None,
+    typer.Option("--model", metavar="NAME_OR_DIR", help="A hub name or a folder.", rich_help_panel=PANEL),
+]
+BackendOption = Annotated[
+    str | None,
+    typer.Option("--backend", metavar="NAME", help="auto, tensorrt or torch.", rich_help_panel=PANEL),
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set a dotted key. Repeatable.", rich_help_panel=PANEL),
+]
+ExtraOptionsOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--extra-options", metavar="FILE", help="YAML merged into `runtime`.", rich_help_panel=PANEL
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def select_recipe(
+    recipe: str | None = None,
+    engine: Path | None = None,
+    model: str | None = None,
+    backend: str | None = None,
+    overrides: list[str] | None = None,
+    extra_options: Path | None = None,
+    *,
+    or_last_built: bool = False,
+) -> "tuple[Recipe, Engine | None]":
+    """The recipe that the flags describe, and the engine if they name one. Nothing heavy is imported.
+
+    With `or_last_built`, no flags mean the engine last built in this folder, else fp8.yaml.
+    """
+    from llmctl import pipeline
+    from llmctl.recipes.loader import load_recipe
+
+    if engine and (recipe or model):
+        raise InputError(f"--engine and {'--recipe' if recipe else '--model'} both say what to use; give one")
+    if not (engine or recipe or model):
+        if not or_last_built:
+            raise InputError("say what to use, for example --recipe fp8.yaml or --model NAME_OR_DIR")
+        engine, recipe = pipeline.default_target()
+    if model and not recipe and pipeline.is_engine(model):
+        engine, model = Path(model), None
+    opened = pipeline.open_engine(engine) if engine else None
+    values = {key: value for key, value in (("model", model), ("backend", backend)) if value is not None}
+    source = opened.recipe if opened else recipe
+    return load_recipe(source, extra_options=extra_options, values=values, overrides=overrides or ()), opened
+
+
+def select_engine(
+    recipe: str | None = None,
+    engine: Path | None = None,
+    model: str | None = None,
+    backend: str | None = None,
+    overrides: list[str] | None = None,
+    extra_options: Path | None = None,
+    *,
+    or_last_built: bool = False,
+) -> "tuple[Recipe, Engine]":
+    """`select_recipe`, then the steps that are lacking. Run it with `engine.start(recipe)`."""
+    from llmctl import pipeline
+
+    chosen, opened = select_recipe(
+        recipe, engine, model, backend, overrides, extra_options, or_last_built=or_last_built
+    )
+    return chosen, pipeline.engine_for(chosen, opened)

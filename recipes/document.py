@@ -1,0 +1,175 @@
+"""YAML as people save it, read into plain values that remember their lines."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 16
+MAX_VALUES = 10_000
+"""Counted with every alias expanded."""
+
+Key = tuple[str | int, ...]
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    """A line of a file, or a flag."""
+
+    source: str
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else self.source
+
+
+@dataclass
+class Document:
+    source: str
+    value: Any = None
+    folder: Path = field(default_factory=Path)
+    """What its paths are relative to."""
+    lines: dict[Key, int] = field(default_factory=dict)
+    problems: list[tuple[Place, str]] = field(default_factory=list)
+    readable: bool = True
+
+    def complain(self, line: int, message: str) -> None:
+        self.problems.append((Place(self.source, line), message))
+
+
+class _UnreadableError(Exception):
+    """Its arguments are the line and the message."""
+
+
+def read_document(path: Path) -> Document:
+    document = Document(str(path), folder=path.parent)
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise _UnreadableError(0, f"larger than {MAX_BYTES // 1024} KiB, the limit for a recipe")
+        _parse(document, _decode(raw))
+    except OSError as error:
+        document.complain(0, f"{error.strerror}; name a YAML file")
+        document.readable = False
+    except _UnreadableError as error:
+        document.complain(*error.args)
+        document.readable = False
+    return document
+
+
+def parse_value(source: str, text: str) -> Document:
+    """One value, as a flag gives it."""
+    document = Document(source, text)
+    if not text.lstrip().startswith(("[", "{", '"', "'")):
+        document.value = _scalar(text.strip())
+        return document
+    try:
+        _parse(document, text)
+    except _UnreadableError as error:
+        document.complain(*error.args)
+        document.readable = False
+    document.lines = {}
+    document.problems = [(Place(source), message) for _, message in document.problems]
+    return document
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(raw.find(0), "utf-8-sig")
+    try:
+        return re.sub(r"\r\n?", "\n", raw.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise _UnreadableError(line, "not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+
+
+def _parse(document: Document, text: str) -> None:
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
+        if re.match(r" *\t\s*[^\s#]", line):
+            document.complain(number, "indented with a tab, which YAML forbids; indent with spaces")
+    # Elsewhere a tab is plain white space, which PyYAML stumbles over.
+    text = text.replace("\t", "  ")
+    try:
+        _check_nesting(text)
+        root = yaml.compose(text, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        start = error.context_mark if "scanning" in (error.context or "") else error.problem_mark
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        remedy = "write `key: value`, with the keys of a section indented alike"
+        raise _UnreadableError(
+            start.line + 1 if start else 0, f"not valid YAML ({cause}); {remedy}"
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line_number = text.count("\n", 0, error.position) + 1
+        raise _UnreadableError(line_number, "holds a control character; remove it") from None
+    document.value = _Converter(document).convert(root, ()) if root else None
+
+
+def _check_nesting(text: str) -> None:
+    """Done on the stream of events, since composing them recurses."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        _check_limits(event.start_mark.line + 1, depth, count // 3)
+        if getattr(event, "tag", None):
+            raise _UnreadableError(event.start_mark.line + 1, "YAML tags (`!...`) are not allowed; remove it")
+
+
+def _check_limits(line: int, depth: int, values: int) -> None:
+    if depth > MAX_DEPTH:
+        raise _UnreadableError(line, f"nested more than {MAX_DEPTH} deep, the limit for a recipe")
+    if values > MAX_VALUES:
+        raise _UnreadableError(line, f"more than {MAX_VALUES} values with aliases expanded, a recipe's limit")
+
+
+class _Converter:
+    def __init__(self, document: Document) -> None:
+        self._document, self._count = document, 0
+
+    def convert(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
+        self._count += 1
+        _check_limits(node.start_mark.line + 1, depth, self._count)
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else _scalar(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
+        values: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for name_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            name, line = name_node.value, name_node.start_mark.line + 1
+            if not isinstance(name, str):
+                self._document.complain(line, "a key must be a plain word")
+            elif name == "<<":
+                bases = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
+                for base in reversed(bases):
+                    if not isinstance(base, yaml.MappingNode):
+                        raise _UnreadableError(line, "`<<` takes the alias of a section")
+                    values |= self.convert(base, key, depth + 1)
+            elif name in lines:
+                self._document.complain(line, f"duplicate key {name!r}, also on line {lines[name]}; keep one")
+            else:
+                lines[name] = self._document.lines[(*key, name)] = line
+                values[name] = self.convert(value_node, (*key, name), depth + 1)
+        return values
+
+
+def _scalar(text: str) -> Any:
+    """YAML 1.2's reading, in which 1e-1 is a number and 010 is ten."""
+    words = {"": None, "~": None, "null": None, "true": True, "false": False}
+    if text.lower() in words:
+        return words[text.lower()]
+    if re.fullmatch(r"[-+]?[0-9]{1,30}", text):
+        return int(text)
+    if re.fullmatch(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", text):
+        return float(text)
+    return text
