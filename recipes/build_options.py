@@ -1,14 +1,30 @@
 """A recipe's `build` section."""
 
+import re
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from llmctl.recipes.section import Section
 
+GPU_NAMES = {
+    "t4": "sm75",
+    "a100": "sm80",
+    "a10": "sm86",
+    "rtx3090": "sm86",
+    "l4": "sm89",
+    "l40s": "sm89",
+    "rtx4090": "sm89",
+    "h100": "sm90",
+    "h200": "sm90",
+    "b200": "sm100",
+    "rtx5090": "sm120",
+    "gb10": "sm121",
+}
+
 
 class BuildConfig(Section):
-    """The limits that an engine is built for."""
+    """The limits and the GPUs that an engine is built for."""
 
     max_batch_size: PositiveInt = 256
     """The most sequences in flight."""
@@ -22,3 +38,19 @@ class BuildConfig(Section):
     """The size of a cache block."""
     tensor_parallel_size: Literal[1] = 1
     """Tensor parallelism is not supported yet."""
+    targets: list[str] | None = Field(None, min_length=1)
+    """The GPUs to build plans for, such as `sm89` or `rtx5090`. Default: this machine's, else `sm89`."""
+
+    @field_validator("targets")
+    @classmethod
+    def _name_architectures(cls, targets: list[str] | None) -> list[str] | None:
+        if targets is None:
+            return None
+        names = {re.sub(r"[\s_-]", "", target.lower()) for target in targets}
+        names = {GPU_NAMES.get(name, name) for name in names}
+        if unknown := sorted(name for name in names if not re.fullmatch(r"sm[1-9]\d{1,2}", name)):
+            raise ValueError(
+                f"unknown GPU {unknown[0]!r}; give a compute capability such as sm89, "
+                f"or one of {', '.join(GPU_NAMES)}"
+            )
+        return sorted(names, key=lambda name: int(name[2:]))

@@ -1,0 +1,109 @@
+"""Writing an engine folder, whole or not at all."""
+
+import logging
+import platform
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from llmctl.builder.child import run_worker
+from llmctl.builder.targets import check_targets, choose_toolchain, plan_spec
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime import machine, store
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.engine import Engine
+from llmctl.runtime.files import read_json
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.manifest import CHECKPOINT, FORMAT_VERSION, FileEntry, Manifest
+from llmctl.runtime.progress import progress
+
+logger = logging.getLogger(__name__)
+
+GRAPH_VERSION = 1
+"""Raised when the same checkpoint would give other plans, so that cached engines are built again."""
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*chat_templates/*.jinja")
+PACKAGES = ("llmctl", "torch", "onnx", "transformers", "nvidia-modelopt")
+
+
+def build_key(recipe: Recipe) -> dict[str, Any]:
+    """All that shapes an engine on this machine, besides its checkpoint."""
+    toolchain = choose_toolchain(recipe)
+    return {
+        "format": [FORMAT_VERSION, GRAPH_VERSION],
+        "build": recipe.build.to_dict(),
+        "dtype": recipe.dtype,
+        "trust_remote_code": recipe.trust_remote_code,
+        "plans": None if isinstance(toolchain, str) else vars(toolchain),
+    }
+
+
+def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
+    """Make `output` an engine of the checkpoint folder. An engine that is there stays until this one is whole."""
+    source = Checkpoint.open(checkpoint)
+    check_targets(recipe, fp8=source.algo == "fp8")
+    recipe = recipe.model_copy(deep=True)
+    recipe.build.max_seq_len = Limits.resolve(source.config, recipe.build).max_seq_len
+    toolchain = choose_toolchain(recipe)
+    spec = None if isinstance(toolchain, str) else plan_spec(recipe, toolchain, source)
+    versions = {name: version for name in PACKAGES if (version := machine.version_of(name))}
+    with store.staged_folder(output) as folder:
+        _copy_checkpoint(source, folder / CHECKPOINT, with_code=recipe.trust_remote_code)
+        if spec is None:
+            logger.info("Building no TensorRT plans, because %s", toolchain)
+        else:
+            logger.info("Building %s plans with %s", spec.dtype, spec)
+            versions[spec.library] = spec.version
+            job = {"folder": str(folder), "recipe": recipe.to_dict(), "plans": spec.model_dump()}
+            with progress("Compiling plans", source.config.num_layers + 2) as advance:
+                try:
+                    run_worker(job, advance)
+                except InputError as error:  # It names the copy, which is about to go.
+                    raise InputError(str(error).replace(str(folder / CHECKPOINT), str(checkpoint))) from None
+        Manifest(
+            recipe=recipe,
+            versions={"python": platform.python_version(), **versions},
+            targets=spec.targets if spec else [],
+            plans=spec,
+            calibration=read_json(checkpoint / "calibration.json", required=False) or None,
+            files=_list_files(folder),
+        ).write(folder)
+    return Engine.open(output)
+
+
+def rebuild_engine(engine: Engine, recipe: Recipe | None = None, output: Path | None = None) -> Engine:
+    """Build again from the engine's own checkpoint, with no calibration. By default in place."""
+    recipe = recipe or engine.recipe
+    for key in ("model", "weights", "quantization"):
+        if getattr(recipe, key) != getattr(engine.manifest.recipe, key):
+            raise InputError(
+                f"rebuilding an engine keeps its checkpoint; to change `{key}`, build from a recipe"
+            )
+    engine.verify(CHECKPOINT)
+    return build_engine(recipe, engine.checkpoint.folder, output or engine.folder)
+
+
+def copy_engine(engine: Engine, output: Path) -> Engine:
+    store.copy_folder(engine.folder, output)
+    return Engine.open(output)
+
+
+def _copy_checkpoint(source: Checkpoint, target: Path, *, with_code: bool) -> None:
+    """Copy, never link: an engine must not change when the model's files do."""
+    patterns = (*SMALL_FILES, "*.py") if with_code else SMALL_FILES
+    small = {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()}
+    for path in (*small, *source.weight_files()):
+        copy = target / path.relative_to(source.folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def _list_files(folder: Path) -> dict[str, FileEntry]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(store.file_digest, paths)
+    return {
+        path.relative_to(folder).as_posix(): FileEntry(size=path.stat().st_size, sha256=digest)
+        for path, digest in zip(paths, digests, strict=True)
+    }

@@ -1,0 +1,57 @@
+"""Compiling in a child process, so that a crash in TensorRT becomes an error with its log."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime import store
+
+COMMAND = [sys.executable, "-P", "-m", "llmctl.builder.worker"]
+LINES_QUOTED = 12
+
+
+def run_worker(job: dict[str, Any], advance: Callable[[int], None]) -> None:
+    failure: dict[str, Any] = {}
+    with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as log:
+        request.write(json.dumps(job).encode())
+        request.seek(0)
+        with subprocess.Popen(COMMAND, stdin=request, stdout=subprocess.PIPE, stderr=log) as child:
+            try:
+                for line in child.stdout or ():
+                    if line.startswith(b'{"done"'):
+                        advance(1)
+                    elif line.startswith(b'{"error"'):
+                        failure = json.loads(line)
+            except BaseException:
+                child.kill()
+                raise
+        if child.returncode == 0:
+            return
+        if failure.get("bad_input"):
+            raise InputError(failure["error"])
+        log.seek(0)
+        text = log.read().decode(errors="replace")
+    raise LlmctlError(_describe(failure.get("error") or _ending(child.returncode), text))
+
+
+def _ending(status: int) -> str:
+    if status > 0:
+        return f"the compiler ended with status {status}"
+    name = signal.Signals(-status).name
+    return f"the compiler was ended by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
+
+
+def _describe(cause: str, log: str) -> str:
+    lines = [f"the plans were not built: {cause}. `--backend torch` needs none."]
+    path: Path = store.home() / "logs" / f"build-{store.value_digest(log)}.log"
+    if log.strip():
+        store.remember(path, log)
+        lines.append(f"The end of its log, {path}:" if path.exists() else "The end of its log:")
+        lines += [f"  {line[:300]}" for line in log.strip().splitlines()[-LINES_QUOTED:]]
+    return "\n".join(lines)

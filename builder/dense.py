@@ -1,0 +1,90 @@
+"""The decoder's dense operations, recorded as ONNX with explicit FP8 Q/DQ."""
+
+import torch
+
+from llmctl.builder.graph import Graph, Value
+from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.models.weights import Linear, Norm
+from llmctl.runtime.program import EMBEDDING, TOKEN_IDS
+
+FLOAT = torch.float32
+TOKENS = "tokens"
+
+
+class DenseOps:
+    """Rounds where the `torch` back end does: norms, activations and scales are float32 in every plan."""
+
+    def __init__(self, graph: Graph, dtype: torch.dtype) -> None:
+        self.graph, self.dtype = graph, dtype
+        self._table: torch.Tensor | None = None
+
+    def take(self, x: Value) -> str:
+        """The name under which the graph reads a value."""
+        return x.name
+
+    def give(self, name: str, width: int, dtype: torch.dtype) -> Value:
+        """An operation's result."""
+        return Value(name, width, dtype)
+
+    def embed(self, table: torch.Tensor) -> Value:
+        self._table = table
+        self.graph.inputs[TOKEN_IDS] = (torch.int32, [TOKENS])
+        return self.give(
+            self.graph.node("Gather", self._matrix(table), TOKEN_IDS), table.shape[1], self.dtype
+        )
+
+    def add_norm(
+        self, x: Value | None, residual: Value, norm: Norm, scale: float | None
+    ) -> tuple[Value, Value]:
+        graph, width = self.graph, residual.width
+        total = self.take(residual) if x is None else graph.node("Add", self.take(x), self.take(residual))
+        wide = graph.cast(total, self.dtype, FLOAT)
+        mean = graph.node("ReduceMean", graph.node("Mul", wide, wide), graph.node("Constant", value_ints=[1]))
+        inverse = graph.node(
+            "Reciprocal", graph.node("Sqrt", graph.node("Add", mean, graph.scalar(norm.eps)))
+        )
+        normed = graph.node("Mul", graph.node("Mul", wide, inverse), graph.weight(norm.weight.float()))
+        return self.narrow(normed, width, scale), self.give(total, width, self.dtype)
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        product = self.product(self.take(x), linear)
+        return self.give(product, len(linear.weight), self.dtype)
+
+    def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
+        graph = self.graph
+        gate, up = (
+            graph.node("Mul", graph.cast(half, self.dtype, FLOAT), graph.scalar(gain))
+            for half, gain in zip(self.halves(self.take(x), gate_up), gate_up.gains, strict=True)
+        )
+        gated = graph.node("Mul", graph.node("Mul", gate, graph.node("Sigmoid", gate)), up)
+        return self.narrow(gated, len(gate_up.weight) // 2, scale)
+
+    def halves(self, x: str, gate_up: Linear) -> list[str]:
+        return self.graph.multi_node("Split", [self.product(x, gate_up)], 2, axis=1, num_outputs=2)
+
+    def product(self, x: str, linear: Linear) -> str:
+        """TensorRT turns a product of two dequantized operands into one FP8 product."""
+        graph, weight, dtype = self.graph, self._matrix(linear.weight), self.dtype
+        if linear.input_scale is not None:
+            x = graph.node("DequantizeLinear", x, graph.scalar(linear.input_scale))
+            weight = graph.node("DequantizeLinear", weight, graph.scalar(linear.weight_scale))
+            dtype = FLOAT
+        y = graph.node("Gemm", x, weight, transB=1)
+        if linear.bias is not None:
+            y = graph.node("Add", y, graph.weight(linear.bias.to(dtype)))
+        return graph.cast(y, dtype, self.dtype)
+
+    def narrow(self, wide: str, width: int, scale: float | None) -> Value:
+        """A float32 tensor as the next product takes it."""
+        graph = self.graph
+        if scale is None:
+            return self.give(graph.cast(wide, FLOAT, self.dtype), width, self.dtype)
+        return self.give(
+            graph.node("QuantizeLinear", wide, graph.scalar(scale), graph.scalar(0, FP8)), width, FP8
+        )
+
+    def _matrix(self, tensor: torch.Tensor) -> str:
+        if tensor is not self._table:
+            return self.graph.weight(tensor)
+        self.graph.inputs[EMBEDDING] = (tensor.dtype, list(tensor.shape))
+        return EMBEDDING

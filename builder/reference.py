@@ -1,0 +1,56 @@
+"""Computing the probes' reference logits on the CPU, and how far from them a correct plan may be."""
+
+import torch
+
+from llmctl.runtime.backends.plain_ops import PlainOps
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.models.decoder import decode
+from llmctl.runtime.models.weights import Linear, WeightReader
+from llmctl.runtime.probes import Probes, logit_error, probe_setup
+from llmctl.runtime.text.tokenizer import load_tokenizer
+
+TEXTS = ("The capital of France is Paris, and", "def add(a, b): return a", "Water boils at 100 degrees")
+TOKENS_EACH = 8
+NOISE = 2**-8
+"""One rounding to bfloat16, relative."""
+MARGIN, FLOOR = 2.0, 0.01
+
+
+class TwinOps(PlainOps):
+    """Runs a step whose second half repeats the first, with noise of a rounding's size in each product.
+
+    FP8 turns such noise into whole steps of its coarse grid, so that two correct runs differ by an
+    amount that depends on the model. The distance between the halves measures that amount.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+        y = super().linear(x, linear)
+        twin = y[len(y) // 2 :]
+        twin.copy_(twin * (1 + NOISE * torch.randn(twin.shape, generator=self._generator)))
+        return y
+
+
+def make_probes(
+    checkpoint: Checkpoint, dtype: torch.dtype, limits: Limits, trust_remote_code: bool
+) -> Probes:
+    prompts, cpu = _prompts(checkpoint, limits, trust_remote_code), torch.device("cpu")
+    ops = TwinOps(dtype)
+    with torch.inference_mode():
+        ops.state = prompt_state(probe_setup(checkpoint, cpu, dtype, limits), prompts * 2)
+        logits, twin = decode(ops, WeightReader(checkpoint, dtype, cpu).model()).chunk(2)
+    return Probes(prompts, logits.clone(), MARGIN * logit_error(twin, logits) + FLOOR)
+
+
+def _prompts(checkpoint: Checkpoint, limits: Limits, trust_remote_code: bool) -> list[list[int]]:
+    """Prompts that together fit one step."""
+    tokenizer = load_tokenizer(checkpoint.folder, trust_remote_code)
+    texts = TEXTS[: limits.max_batch_size]
+    length = min(TOKENS_EACH, limits.max_seq_len, limits.max_num_tokens // len(texts))
+    prompts = [tokenizer.encode(text) if tokenizer else list(text.encode()) for text in texts]
+    return [[token % checkpoint.config.vocab_size for token in prompt[:length]] for prompt in prompts]

@@ -1,0 +1,79 @@
+"""The decoder cut at each plugin, for a TensorRT that has no plugin layer."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import count
+
+import torch
+
+from llmctl.builder.dense import TOKENS, DenseOps
+from llmctl.builder.graph import Graph, Value
+from llmctl.runtime.models.decoder import decode
+from llmctl.runtime.models.weights import Model
+from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.program import LOGITS, Port, RunPlan, RunPlugin, SelectRows, Step
+
+
+class SegmentOps(DenseOps):
+    """Hands each segment to `emit` as soon as it is whole, and then lets go of its weights.
+
+    The decoder uses each value once, so what has been made and not yet used is what must cross a cut.
+    """
+
+    def __init__(self, dtype: torch.dtype, emit: Callable[[Graph], None]) -> None:
+        self._graphs = (Graph(f"segment_{index:03}") for index in count())
+        super().__init__(next(self._graphs), dtype)
+        self._emit = emit
+        self._steps: list[Step] = []
+        self._numbers = count()
+        self._unused: dict[Value, str] = {}
+        """The current segment's values, with their names inside it."""
+
+    def record(self, model: Model) -> list[Step]:
+        logits = decode(self, model)
+        self._unused = {Value(LOGITS, logits.width, logits.dtype): self._unused[logits]}
+        self._cut()
+        return self._steps
+
+    def take(self, x: Value) -> str:
+        if x in self._unused:
+            return self._unused.pop(x)
+        self.graph.inputs[x.name] = (x.dtype, [TOKENS, x.width])
+        return x.name
+
+    def give(self, name: str, width: int, dtype: torch.dtype) -> Value:
+        value = self._new_value(width, dtype)
+        self._unused[value] = name
+        return value
+
+    def plugin(self, plugin: Plugin, x: Value) -> Value:
+        self._cut()
+        y = self._new_value(*plugin.output(x.width, x.dtype))
+        self._steps.append(
+            RunPlugin(plugin=plugin.name, fields=asdict(plugin), input=x.name, output=_port(y))
+        )
+        return y
+
+    def sampled(self, x: Value) -> Value:
+        self._cut()
+        y = self._new_value(x.width, x.dtype)
+        self._steps.append(SelectRows(input=x.name, output=_port(y)))
+        return y
+
+    def _new_value(self, width: int, dtype: torch.dtype) -> Value:
+        return Value(f"value_{next(self._numbers)}", width, dtype)
+
+    def _cut(self) -> None:
+        graph = self.graph
+        if not graph.nodes:
+            return
+        for value, name in self._unused.items():
+            graph.output(value.name, name, value.dtype, [TOKENS, value.width])
+        outputs = [_port(value) for value in self._unused]
+        self._steps.append(RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=outputs))
+        self.graph, self._unused = next(self._graphs), {}
+        self._emit(graph)
+
+
+def _port(value: Value) -> Port:
+    return Port(name=value.name, width=value.width, dtype=str(value.dtype).removeprefix("torch."))

@@ -1,0 +1,73 @@
+"""Which plans a recipe asks for on this machine. Imports nothing heavy, so that it can run first."""
+
+from dataclasses import dataclass
+
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime import machine
+from llmctl.runtime.backends.choice import RTX_SUPPORTED, supported
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.machine import RTX
+from llmctl.runtime.manifest import PlanSpec
+
+DEFAULT_TARGET = "sm89"
+"""The oldest architecture with FP8."""
+OLDEST_WITH = {"FP8": 89, "bfloat16": 80}
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    library: str
+    version: str
+    targets: tuple[str, ...]
+
+
+def choose_toolchain(recipe: Recipe) -> Toolchain | str:
+    """What compiles the recipe's plans here, or the reason why none are built."""
+    if recipe.backend == "torch":
+        return "the recipe asks for the torch back end"
+    gpu, named = machine.find_gpu(), recipe.build.targets
+    targets = tuple(named or [gpu.target if gpu else DEFAULT_TARGET])
+    local = gpu is not None and targets == (gpu.target,)
+    required = recipe.backend == "tensorrt" or named is not None
+    library = RTX
+    version = machine.version_of(library)
+    if version is None:
+        if required:
+            raise InputError("plans need TensorRT, which is not installed; run `pip install tensorrt-rtx`")
+        return "TensorRT is not installed"
+    if gpu and not required and not supported(library, gpu):
+        return f"NVIDIA does not support {library} on {gpu}; `--backend tensorrt` builds them anyway"
+    if not local and (others := [target for target in targets if target not in RTX_SUPPORTED]):
+        raise InputError(
+            f"build.targets: {RTX} builds for {others[0]} only on such a GPU, and as the only target; "
+            f"anywhere, it builds for {', '.join(RTX_SUPPORTED)}"
+        )
+    return Toolchain(library, version, targets)
+
+
+def check_targets(recipe: Recipe, *, fp8: bool = False) -> None:
+    """Refuse a precision that a target lacks. `fp8` says that the checkpoint is FP8 already."""
+    toolchain = choose_toolchain(recipe)
+    if isinstance(toolchain, str):
+        return
+    wanted = recipe.quantization
+    fp8 = fp8 or (wanted is not None and wanted.algo == "fp8")
+    for precision, used, remedy in (
+        ("FP8", fp8, "use a model and recipe without it, such as bf16.yaml"),
+        ("bfloat16", recipe.dtype == "bfloat16", "set dtype: float16"),
+    ):
+        lacking = [target for target in toolchain.targets if int(target[2:]) < OLDEST_WITH[precision]]
+        if used and lacking:
+            raise InputError(
+                f"the target {lacking[0]} has no {precision}, which needs sm{OLDEST_WITH[precision]} or "
+                f"newer; change build.targets, or {remedy}"
+            )
+
+
+def plan_spec(recipe: Recipe, toolchain: Toolchain, checkpoint: Checkpoint) -> PlanSpec:
+    """Plans run on a GPU, so `dtype: auto` is a 16-bit type even where they are built without one."""
+    has_bfloat16 = all(int(target[2:]) >= OLDEST_WITH["bfloat16"] for target in toolchain.targets)
+    half = checkpoint.config.half_dtype if has_bfloat16 else "float16"
+    dtype = half if recipe.dtype == "auto" else recipe.dtype
+    return PlanSpec.model_validate({**vars(toolchain), "dtype": dtype})

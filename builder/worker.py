@@ -1,0 +1,72 @@
+"""The child process that compiles an engine's plans. `child.py` starts it."""
+
+import faulthandler
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmctl.builder.compiler import Compiler, Range
+from llmctl.builder.dense import TOKENS
+from llmctl.builder.graph import Graph
+from llmctl.builder.reference import make_probes
+from llmctl.builder.segments import SegmentOps
+from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
+from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.program import Program
+
+USUAL_TOKENS = 256
+
+
+def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[[], None]) -> None:
+    """Fill the engine folder's plans/ from its checkpoint."""
+    checkpoint, dtype = Checkpoint.open(folder / CHECKPOINT), getattr(torch, spec.dtype)
+    limits = Limits.resolve(checkpoint.config, recipe.build)
+    most = limits.max_num_tokens
+    compiler = Compiler(spec.library, spec.targets)
+    (folder / PLANS).mkdir()
+
+    def compile_segment(graph: Graph) -> None:
+        profile = {TOKENS: Range(1, min(USUAL_TOKENS, most), most)}
+        compiler.compile(graph, [profile], folder / PLANS / f"{graph.name}.plan")
+        advance()
+
+    model = WeightReader(checkpoint, dtype, torch.device("cpu")).model()
+    Program(max_rows=most, steps=SegmentOps(dtype, compile_segment).record(model)).write(folder)
+    del model
+    make_probes(checkpoint, dtype, limits, recipe.trust_remote_code).write(folder / PROBES)
+    advance()
+
+
+def main() -> int:
+    """Read a job from stdin, and report on stdout, a JSON object a line. All else goes to stderr."""
+    reports = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    faulthandler.enable()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("llmctl").setLevel(logging.DEBUG)
+
+    def report(**values: Any) -> None:
+        reports.write(json.dumps(values) + "\n")  # Raises once the parent is gone, which ends this process.
+
+    job = json.load(sys.stdin)
+    recipe, spec = Recipe.from_dict(job["recipe"]), PlanSpec.model_validate(job["plans"])
+    try:
+        write_plans(Path(job["folder"]), recipe, spec, lambda: report(done=1))
+    except (LlmctlError, OSError) as error:
+        report(error=str(error), bad_input=isinstance(error, InputError))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""The `tensorrt` back end: an engine's plans, with the plugins called between them."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.backends.base import Setup
+from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.plugins import paged_attention  # noqa: F401  (Importing it registers it.)
+from llmctl.runtime.plugins.base import PLUGINS, Plugin
+from llmctl.runtime.program import EMBEDDING, LOGITS, TOKEN_IDS, Port, Program, RunPlan, RunPlugin
+
+
+class PlanRunner(Protocol):
+    weight_bytes: int
+
+    def stream(self) -> AbstractContextManager[None]: ...
+
+    def run(self, plan: str, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> None:
+        """Fill `outputs`. Every tensor is contiguous, and starts where its allocation does."""
+
+    def save_kernels(self) -> None: ...
+
+
+def padded_rows(rows: int, max_rows: int) -> int:
+    """The next of a few sizes: powers of two, and above 256 also the sizes half way between them."""
+    size = 1 << (rows - 1).bit_length()
+    if size > 256 and rows <= size * 3 // 4:
+        size = size * 3 // 4
+    return min(size, max_rows)
+
+
+class TensorRTBackend:
+    """With `pad`, plans see only a few row counts, for each of which TensorRT can afford its own kernels.
+
+    A plan treats each row by itself, so what the padding holds never reaches a real row.
+    """
+
+    name = "tensorrt"
+
+    def __init__(self, setup: Setup, program: Program, plans: PlanRunner, *, pad: bool = False) -> None:
+        self._program, self._plans, self._pad, self._device = program, plans, pad, setup.device
+        config = setup.checkpoint.config
+        table = open_tensors(setup.checkpoint, setup.device).read(
+            "model.embed_tokens.weight", (config.vocab_size, config.hidden_size)
+        )
+        self._embedding = table.to(setup.dtype, copy=True)
+        # The step's own ids may be a slice of a larger buffer, neither aligned nor long enough.
+        self._token_ids = torch.zeros(program.max_rows, dtype=torch.int32, device=setup.device)
+        self._plugins = {
+            step.output.name: _plugin(step) for step in program.steps if isinstance(step, RunPlugin)
+        }
+        self._seen: set[tuple[int, int]] = set()
+        self.weight_bytes = plans.weight_bytes + self._embedding.nbytes
+
+    def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        with self._plans.stream():
+            logits = self._run(state)
+        sizes = (self._padded(len(state[TOKEN_IDS])), self._padded(len(logits)))
+        if (self._pad or not self._seen) and sizes not in self._seen:
+            self._seen.add(sizes)
+            self._plans.save_kernels()
+        return logits
+
+    def _run(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        rows, sample_rows = len(state[TOKEN_IDS]), state["sample_rows"]
+        self._token_ids[:rows].copy_(state[TOKEN_IDS])
+        # Each value is used once, and is freed by leaving this table.
+        values = {TOKEN_IDS: self._token_ids[: self._padded(rows)]}
+        for step in self._program.steps:
+            if isinstance(step, RunPlan):
+                inputs = {
+                    name: self._embedding if name == EMBEDDING else values.pop(name) for name in step.inputs
+                }
+                outputs = {port.name: self._empty(port, rows) for port in step.outputs}
+                self._plans.run(step.plan, inputs, outputs)
+                values.update(outputs)
+            elif isinstance(step, RunPlugin):
+                out = values[step.output.name] = self._empty(step.output, rows)
+                self._plugins[step.output.name](values.pop(step.input)[:rows], state, out[:rows])
+            else:
+                rows = len(sample_rows)
+                out = values[step.output.name] = self._empty(step.output, rows)
+                source = values.pop(step.input).view(torch.uint8)
+                torch.index_select(source, 0, sample_rows, out=out[:rows].view(torch.uint8))
+        return values[LOGITS][:rows]
+
+    def _padded(self, rows: int) -> int:
+        return padded_rows(rows, self._program.max_rows) if self._pad else rows
+
+    def _empty(self, port: Port, rows: int) -> torch.Tensor:
+        shape = (self._padded(rows), port.width)
+        return torch.empty(shape, dtype=getattr(torch, port.dtype), device=self._device)
+
+
+def _plugin(step: RunPlugin) -> Plugin:
+    if step.plugin not in PLUGINS:
+        raise InputError(f"the engine needs the plugin {step.plugin!r}, which is not loaded")
+    return PLUGINS[step.plugin](**step.fields)

@@ -1,0 +1,123 @@
+"""An engine's plans, loaded on the GPU."""
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmctl.runtime.backends.tensorrt_library import Library
+from llmctl.runtime.machine import RTX
+
+logger = logging.getLogger(__name__)
+
+
+class Plans:
+    """Plans that run one after another, and so share one activation buffer and one cache of kernels.
+
+    TensorRT-RTX compiles kernels when a plan is loaded, and by default again in the background for each
+    new shape. That would race the capture of a CUDA graph and freeze the slower kernels into it, so
+    either nothing is specialized, or each shape is on its first run, before it can be captured.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        files: Sequence[Path],
+        device: torch.device,
+        *,
+        specialize: bool = False,
+        cache_file: Path | None = None,
+    ) -> None:
+        self._library, self._device, self._specialize = library, device, specialize
+        self._cache_file, self._cache, self._saved_bytes = cache_file, None, 0
+        self._stream = torch.cuda.Stream(device)
+        self._runtime = library.trt.Runtime(library.logger)
+        self._engines = {file.name: self._load(file) for file in files}
+        self._configs: list[Any] = []  # A context does not keep its configuration alive.
+        needed = max(engine.device_memory_size_v2 for engine in self._engines.values())
+        self._activations = torch.empty(max(needed, 1), dtype=torch.uint8, device=device)
+        self._contexts = {name: self._context(name) for name in self._engines}
+        self._shapes: dict[tuple[str, str], torch.Size] = {}
+        self.weight_bytes = sum(file.stat().st_size for file in files)
+
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[None]:
+        """Where plans may run: the current stream, unless that is the default one, which TensorRT waits on."""
+        current = torch.cuda.current_stream(self._device)
+        if current.cuda_stream:
+            yield
+            return
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            current.wait_stream(self._stream)
+
+    def run(self, plan: str, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> None:
+        context = self._contexts[plan]
+        for name, tensor in inputs.items():
+            if self._shapes.get((plan, name)) != tensor.shape:
+                if not context.set_input_shape(name, tuple(tensor.shape)):
+                    raise self._library.failure(f"give {plan} a {tuple(tensor.shape)} {name}")
+                self._shapes[plan, name] = tensor.shape
+        for name, tensor in (*inputs.items(), *outputs.items()):
+            if not context.set_tensor_address(name, tensor.data_ptr()):
+                raise self._library.failure(f"bind {name} of {plan}")
+        if not context.execute_async_v3(torch.cuda.current_stream(self._device).cuda_stream):
+            raise self._library.failure(f"run {plan}")
+
+    def save_kernels(self) -> None:
+        """Keep what has been compiled for the next start, if there is anything new."""
+        if self._cache is None or self._cache_file is None:
+            return
+        blob = self._cache.serialize()
+        if blob is None or blob.nbytes == self._saved_bytes:
+            return
+        try:
+            self._cache_file.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._cache_file.parent, delete=False) as file:
+                file.write(blob)
+            os.replace(file.name, self._cache_file)
+        except OSError as error:
+            logger.warning("TensorRT's kernels were not kept, so the next start compiles them: %s", error)
+        self._saved_bytes = blob.nbytes
+
+    def _load(self, file: Path) -> Any:
+        engine = self._runtime.deserialize_cuda_engine(file.read_bytes())
+        if engine is None:
+            raise self._library.failure(f"load {file}")
+        return engine
+
+    def _context(self, plan: str) -> Any:
+        trt, engine = self._library.trt, self._engines[plan]
+        ours = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self._library.name == RTX:
+            config, strategies = engine.create_runtime_config(), trt.DynamicShapesKernelSpecializationStrategy
+            config.set_execution_context_allocation_strategy(ours)
+            config.dynamic_shapes_kernel_specialization_strategy = (
+                strategies.EAGER if self._specialize else strategies.NONE
+            )
+            config.set_runtime_cache(self._kernel_cache(config))
+            self._configs.append(config)
+            context = engine.create_execution_context(config)
+        else:
+            context = engine.create_execution_context(ours)
+        if context is None:
+            raise self._library.failure(f"prepare {plan}")
+        context.set_device_memory(self._activations.data_ptr(), self._activations.nbytes)
+        return context
+
+    def _kernel_cache(self, config: Any) -> Any:
+        if self._cache is None:
+            self._cache = cache = config.create_runtime_cache()
+            with contextlib.suppress(OSError):
+                blob = self._cache_file.read_bytes() if self._cache_file else b""
+                if blob and cache.deserialize(blob):  # It refuses one from another GPU, driver or release.
+                    self._saved_bytes = len(blob)
+        return self._cache

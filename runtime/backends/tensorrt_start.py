@@ -1,0 +1,64 @@
+"""Loading an engine's plans, and not trusting them until they have given the right logits on this machine."""
+
+import gc
+import logging
+from typing import TYPE_CHECKING
+
+from llmctl.runtime import store
+from llmctl.runtime.backends.base import Backend, BackendFactory, Setup
+from llmctl.runtime.backends.tensorrt_backend import TensorRTBackend
+from llmctl.runtime.backends.tensorrt_library import PlanError, load_library
+from llmctl.runtime.backends.tensorrt_plans import Plans
+from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.machine import Gpu
+from llmctl.runtime.manifest import PLANS, PROBES, PlanSpec
+from llmctl.runtime.probes import Probes, probe_setup
+from llmctl.runtime.program import Program, RunPlan
+
+if TYPE_CHECKING:
+    from llmctl.runtime.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+
+def tensorrt_factory(engine: "Engine", spec: PlanSpec, gpu: Gpu, *, may_fall_back: bool) -> BackendFactory:
+    def make(setup: Setup) -> Backend:
+        try:
+            return _load(engine, spec, gpu, setup)
+        except PlanError as error:
+            if not may_fall_back:
+                raise
+            logger.warning("NOT USING TENSORRT: %s. Running the torch back end instead", error)
+        gc.collect()  # The plans must leave the GPU before the weights arrive.
+        return TorchBackend(setup)
+
+    return make
+
+
+def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup) -> Backend:
+    # What is learned about plans on a machine is kept outside the engine, which may be shared or read-only.
+    files = {name: entry.sha256 for name, entry in engine.manifest.files.items() if name.startswith(PLANS)}
+    local = store.home() / "tensorrt" / store.value_digest([files, gpu.name, gpu.cuda, spec.version])
+    changed = [(engine.folder / name).stat().st_mtime_ns for name in files]
+    passed = local / f"passed-{store.value_digest(changed)}"
+    trusted = passed.exists()
+    if not trusted:
+        engine.verify(PLANS)
+    program = Program.read(engine.folder)
+    paths = [engine.folder / PLANS / step.plan for step in program.steps if isinstance(step, RunPlan)]
+    plans = Plans(load_library(spec.library), paths, setup.device, cache_file=local / "kernels")
+    backend = TensorRTBackend(setup, program, plans)
+    if not trusted:
+        limits = Limits.resolve(engine.checkpoint.config, engine.manifest.recipe.build)
+        probes = Probes.read(engine.folder / PROBES)
+        error = probes.error_of(backend, probe_setup(engine.checkpoint, setup.device, setup.dtype, limits))
+        verdict = f"{error:.1%} from the reference logits, where up to {probes.tolerance:.1%} is rounding"
+        if not error <= probes.tolerance:
+            raise PlanError(
+                f"the plans of {engine.folder} give wrong logits on {gpu} with {spec.library} {spec.version}: "
+                f"{verdict}; run `{engine.rebuild_command}`, or use `--backend torch`"
+            )
+        logger.info("First run of these plans on %s: %s", gpu, verdict)
+        store.remember(passed, verdict)
+    return backend

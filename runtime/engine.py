@@ -1,0 +1,110 @@
+"""An engine folder: opening it, verifying it, and starting an executor on it."""
+
+import logging
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime import machine
+from llmctl.runtime.backends.choice import choose_backend
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.manifest import CHECKPOINT, PLANS, Manifest
+from llmctl.runtime.store import file_digest
+
+if TYPE_CHECKING:
+    from llmctl.runtime.executor.executor import Executor
+
+logger = logging.getLogger(__name__)
+
+LIMITS = ("max_batch_size", "max_num_tokens", "max_seq_len")
+
+
+@dataclass(frozen=True)
+class Engine:
+    folder: Path
+    manifest: Manifest
+    checkpoint: Checkpoint
+
+    @classmethod
+    def open(cls, folder: Path, *, check_plans: bool = True) -> "Engine":
+        """Read the manifest and check each file's size. `verify` also checks what the files hold."""
+        folder = Path(folder).expanduser().absolute()
+        manifest = Manifest.read(folder)
+        for name, entry in manifest.files.items():
+            path = folder / name
+            if not check_plans and name.startswith(f"{PLANS}/"):
+                continue
+            if not path.resolve().is_relative_to(folder.resolve()):
+                raise _damaged(folder, name, "is a link that leads out of the engine folder")
+            if not path.is_file():
+                raise _damaged(folder, name, "is missing")
+            if (size := path.stat().st_size) != entry.size:
+                how = "truncated" if size < entry.size else "altered"
+                raise _damaged(folder, name, f"is {how}: it has {size:,} bytes, not {entry.size:,}")
+        return cls(folder, manifest, Checkpoint.open(folder / CHECKPOINT))
+
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe that it was built from. A copy, which the caller may change."""
+        return self.manifest.recipe.model_copy(deep=True)
+
+    @property
+    def rebuild_command(self) -> str:
+        return f"{_rebuild_command(self.folder)} --backend tensorrt"
+
+    def verify(self, under: str = "") -> None:
+        """Compare the files whose paths start with `under` with their digests."""
+        names = [name for name in self.manifest.files if name.startswith(under)]
+        with ThreadPoolExecutor() as pool:
+            digests = list(pool.map(file_digest, (self.folder / name for name in names)))
+        for name, digest in zip(names, digests, strict=True):
+            if digest != self.manifest.files[name].sha256:
+                raise _damaged(self.folder, name, "is altered: its digest is not the manifest's")
+
+    def start(self, recipe: Recipe | None = None) -> "Executor":
+        """Load the engine. `recipe` may choose the back end and the `runtime` keys, and lower the limits."""
+        recipe = self._within_limits(recipe or self.recipe)
+
+        from llmctl.runtime.backends.tensorrt_start import tensorrt_factory
+        from llmctl.runtime.device import default_device
+        from llmctl.runtime.executor.start import start_executor
+
+        device, plans = default_device(), self.manifest.plans
+        gpu = machine.find_gpu() if device.type == "cuda" else None
+        choice = choose_backend(recipe.backend, plans, gpu, recipe.dtype, self.rebuild_command)
+        logger.info("Back end: %s, because %s", choice.backend, choice.reason)
+        if choice.backend == "torch" or plans is None or gpu is None:
+            return start_executor(self.checkpoint, recipe, device=device)
+        factory = tensorrt_factory(self, plans, gpu, may_fall_back=recipe.backend == "auto")
+        return start_executor(
+            self.checkpoint, recipe.model_copy(update={"dtype": plans.dtype}), factory, device
+        )
+
+    def _within_limits(self, recipe: Recipe) -> Recipe:
+        config, built = self.checkpoint.config, self.manifest.recipe.build
+        for key in LIMITS:
+            asked, most = getattr(recipe.build, key), getattr(built, key) or config.max_positions
+            if asked is not None and asked > most:
+                raise InputError(
+                    f"build.{key} is {asked}, but the engine is built for at most {most}; lower it, or "
+                    f"run `{_rebuild_command(self.folder)} --set build.{key}={asked}`"
+                )
+        build = recipe.build.model_copy(update={"max_seq_len": recipe.build.max_seq_len or built.max_seq_len})
+        Limits.resolve(config, build, recipe.runtime)
+        return recipe.model_copy(update={"build": build})
+
+
+def _rebuild_command(folder: Path) -> str:
+    return f"llmctl build --engine {shlex.quote(str(folder))}"
+
+
+def _damaged(folder: Path, name: str, how: str) -> InputError:
+    remedy = "copy the engine again, or build it again from its recipe"
+    if name.startswith(f"{PLANS}/"):
+        remedy = f"`{_rebuild_command(folder)}` rebuilds the plans"
+    return InputError(f"{folder / name} {how}; {remedy}")

@@ -1,0 +1,60 @@
+"""The order in which an engine's plans and plugins run, and the values that pass between them."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from llmctl.runtime.manifest import PROGRAM
+
+TOKEN_IDS = "token_ids"
+EMBEDDING = "embedding"
+"""The table is an input of the plans that read it, so that a tied head needs no second copy."""
+LOGITS = "logits"
+
+
+class Port(BaseModel):
+    """A `[rows, width]` value that one step makes and a later one takes."""
+
+    name: str
+    width: int
+    dtype: str
+    """As torch names it."""
+
+
+class RunPlan(BaseModel):
+    kind: Literal["plan"] = "plan"
+    plan: str = Field(pattern=r"^[\w-]+\.plan$")
+    inputs: list[str]
+    outputs: list[Port]
+
+
+class RunPlugin(BaseModel):
+    kind: Literal["plugin"] = "plugin"
+    plugin: str
+    fields: dict[str, int | float]
+    input: str
+    output: Port
+
+
+class SelectRows(BaseModel):
+    """Keeps the rows that sample. Doing so between plans leaves each plan one dimension that varies."""
+
+    kind: Literal["select"] = "select"
+    input: str
+    output: Port
+
+
+Step = Annotated[RunPlan | RunPlugin | SelectRows, Field(discriminator="kind")]
+
+
+class Program(BaseModel):
+    max_rows: int
+    steps: list[Step]
+
+    @classmethod
+    def read(cls, engine: Path) -> "Program":
+        return cls.model_validate_json((engine / PROGRAM).read_bytes())
+
+    def write(self, engine: Path) -> None:
+        (engine / PROGRAM).write_text(self.model_dump_json(indent=1), encoding="utf-8")
