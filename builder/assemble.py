@@ -40,7 +40,7 @@ def build_key(recipe: Recipe) -> dict[str, Any]:
 
 
 def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
-    """Make `output` an engine of the checkpoint folder. An engine that is there stays until this one is whole."""
+    """Make `output` an engine of the checkpoint folder. An earlier one stays until this one is whole."""
     source = Checkpoint.open(checkpoint)
     check_targets(recipe, fp8=source.algo == "fp8")
     recipe = recipe.model_copy(deep=True)

@@ -9,6 +9,8 @@ from llmctl.runtime.backends.choice import RTX_SUPPORTED
 from llmctl.runtime.backends.tensorrt_library import PlanError, load_library
 from llmctl.runtime.machine import RTX
 
+USUAL_TOKENS = 256
+
 
 class Range(NamedTuple):
     """The sizes that a dimension takes."""

@@ -63,16 +63,17 @@ class DenseOps:
         return self.graph.multi_node("Split", [self.product(x, gate_up)], 2, axis=1, num_outputs=2)
 
     def product(self, x: str, linear: Linear) -> str:
-        """TensorRT turns a product of two dequantized operands into one FP8 product."""
-        graph, weight, dtype = self.graph, self._matrix(linear.weight), self.dtype
+        graph, weight = self.graph, self._matrix(linear.weight)
         if linear.input_scale is not None:
-            x = graph.node("DequantizeLinear", x, graph.scalar(linear.input_scale))
-            weight = graph.node("DequantizeLinear", weight, graph.scalar(linear.weight_scale))
-            dtype = FLOAT
+            x, weight = self.dequantize(x, linear.input_scale), self.dequantize(weight, linear.weight_scale)
         y = graph.node("Gemm", x, weight, transB=1)
-        if linear.bias is not None:
-            y = graph.node("Add", y, graph.weight(linear.bias.to(dtype)))
-        return graph.cast(y, dtype, self.dtype)
+        return y if linear.bias is None else graph.node("Add", y, graph.weight(linear.bias))
+
+    def dequantize(self, x: str, scale: float) -> str:
+        """TensorRT folds this into an FP8 product. The cast sets that product's output type, at no cost."""
+        return self.graph.cast(
+            self.graph.node("DequantizeLinear", x, self.graph.scalar(scale)), FLOAT, self.dtype
+        )
 
     def narrow(self, wide: str, width: int, scale: float | None) -> Value:
         """A float32 tensor as the next product takes it."""

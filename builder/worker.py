@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from llmctl.builder.compiler import Compiler, Range
+from llmctl.builder.compiler import USUAL_TOKENS, Compiler, Range
 from llmctl.builder.dense import TOKENS
 from llmctl.builder.graph import Graph
 from llmctl.builder.reference import make_probes
@@ -23,8 +23,6 @@ from llmctl.runtime.limits import Limits
 from llmctl.runtime.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.program import Program
-
-USUAL_TOKENS = 256
 
 
 def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[[], None]) -> None:

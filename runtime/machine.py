@@ -26,7 +26,7 @@ class Gpu:
 
 @cache
 def find_gpu() -> Gpu | None:
-    """The first GPU that CUDA shows. The driver answers in a fraction of the time that torch takes to load."""
+    """The first GPU that CUDA shows. The driver answers much sooner than torch loads."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

@@ -47,7 +47,7 @@ class Plans:
 
     @contextlib.contextmanager
     def stream(self) -> Iterator[None]:
-        """Where plans may run: the current stream, unless that is the default one, which TensorRT waits on."""
+        """Where plans run: the current stream, unless it is the default one, which TensorRT waits on."""
         current = torch.cuda.current_stream(self._device)
         if current.cuda_stream:
             yield

@@ -56,8 +56,8 @@ def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup) -> Backend:
         verdict = f"{error:.1%} from the reference logits, where up to {probes.tolerance:.1%} is rounding"
         if not error <= probes.tolerance:
             raise PlanError(
-                f"the plans of {engine.folder} give wrong logits on {gpu} with {spec.library} {spec.version}: "
-                f"{verdict}; run `{engine.rebuild_command}`, or use `--backend torch`"
+                f"the plans of {engine.folder} give wrong logits on {gpu} with {spec.library} "
+                f"{spec.version}: {verdict}; run `{engine.rebuild_command}`, or use `--backend torch`"
             )
         logger.info("First run of these plans on %s: %s", gpu, verdict)
         store.remember(passed, verdict)
