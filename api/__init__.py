@@ -1,1 +1,51 @@
-"""llmctl's Python API."""
+"""Quantize, build, run and benchmark fast inference engines for Hugging Face language models.
+
+Everything here is imported on first use, so that `llmctl --help` stays quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llmctl.handle import Delta as Delta
+    from llmctl.handle import FailedOutput as FailedOutput
+    from llmctl.handle import RequestHandle as RequestHandle
+    from llmctl.llm import LLM as LLM
+    from llmctl.recipes.build_options import BuildConfig as BuildConfig
+    from llmctl.recipes.errors import GateError as GateError
+    from llmctl.recipes.errors import InputError as InputError
+    from llmctl.recipes.errors import LlmctlError as LlmctlError
+    from llmctl.recipes.loader import load_recipe as load_recipe
+    from llmctl.recipes.runtime_options import KvCacheConfig as KvCacheConfig
+    from llmctl.recipes.runtime_options import RuntimeConfig as RuntimeConfig
+    from llmctl.recipes.schema import CalibrationConfig as CalibrationConfig
+    from llmctl.recipes.schema import QuantizationConfig as QuantizationConfig
+    from llmctl.recipes.schema import Recipe as Recipe
+    from llmctl.runtime.request import CompletionOutput as CompletionOutput
+    from llmctl.runtime.request import RequestOutput as RequestOutput
+    from llmctl.runtime.request import SamplingParams as SamplingParams
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "handle": ("Delta", "FailedOutput", "RequestHandle"),
+    "llm": ("LLM",),
+    "recipes.build_options": ("BuildConfig",),
+    "recipes.errors": ("GateError", "InputError", "LlmctlError"),
+    "recipes.loader": ("load_recipe",),
+    "recipes.runtime_options": ("KvCacheConfig", "RuntimeConfig"),
+    "recipes.schema": ("CalibrationConfig", "QuantizationConfig", "Recipe"),
+    "runtime.request": ("CompletionOutput", "RequestOutput", "SamplingParams"),
+}
+__all__ = sorted(name for names in _EXPORTS.values() for name in names)
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"llmctl.{module}"), name)
+    raise AttributeError(f"module 'llmctl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

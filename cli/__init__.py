@@ -1,1 +1,7 @@
 """The command line."""
+
+
+def main() -> None:
+    from llmctl.cli.app import main
+
+    main()

@@ -1,5 +1,6 @@
 """The flags that several commands share, and what they select."""
 
+import glob
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,10 +14,23 @@ if TYPE_CHECKING:
 
 PANEL = "Recipe"
 
+
+def complete_recipe(incomplete: str) -> list[str]:
+    from llmctl.recipes.loader import shipped_recipes
+
+    names = [*(file.name for file in shipped_recipes()), *glob.glob(f"{glob.escape(incomplete)}*.y*ml")]
+    return [name for name in dict.fromkeys(names) if name.startswith(incomplete)]
+
+
 RecipeOption = Annotated[
     str | None,
     typer.Option(
-        "--recipe", "-r", metavar="R", help="A YAML file, or a shipped recipe.", rich_help_panel=PANEL
+        "--recipe",
+        "-r",
+        metavar="R",
+        help="A YAML file, or a shipped recipe.",
+        autocompletion=complete_recipe,
+        rich_help_panel=PANEL,
     ),
 ]
 EngineOption = Annotated[
@@ -52,6 +66,7 @@ def select_recipe(
     extra_options: Path | None = None,
     *,
     or_last_built: bool = False,
+    check_plans: bool = True,
 ) -> "tuple[Recipe, Engine | None]":
     """The recipe that the flags describe, and the engine if they name one. Nothing heavy is imported.
 
@@ -60,17 +75,19 @@ def select_recipe(
     from llmctl import pipeline
     from llmctl.recipes.loader import load_recipe
 
+    source: Recipe | str | None = recipe
+    opened = None
     if engine and (recipe or model):
         raise InputError(f"--engine and {'--recipe' if recipe else '--model'} both say what to use; give one")
     if not (engine or recipe or model):
         if not or_last_built:
             raise InputError("say what to use, for example --recipe fp8.yaml or --model NAME_OR_DIR")
-        engine, recipe = pipeline.default_target()
+        source, opened = pipeline.last_built()
     if model and not recipe and pipeline.is_engine(model):
         engine, model = Path(model), None
-    opened = pipeline.open_engine(engine) if engine else None
+    if engine:
+        source, opened = pipeline.open_engine(engine, check_plans=check_plans)
     values = {key: value for key, value in (("model", model), ("backend", backend)) if value is not None}
-    source = opened.recipe if opened else recipe
     return load_recipe(source, extra_options=extra_options, values=values, overrides=overrides or ()), opened
 
 

@@ -1,8 +1,8 @@
 """The recipe: everything that shapes a checkpoint, an engine and a run."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.build_options import BuildConfig
@@ -14,10 +14,10 @@ class CalibrationConfig(Section):
     """The text on which activation and cache scales are measured."""
 
     dataset: str = "cnn_dailymail"
-    """`cnn_dailymail`, any other hub data set, a file, a folder, or `self` for the model's own samples."""
+    """`cnn_dailymail`, a hub set as `NAME[:SUBSET[:SPLIT]]`, a file, a folder, or `self` (own samples)."""
     samples: PositiveInt | Literal["auto"] = "auto"
-    """How many texts. `auto` is 512 on a GPU and a few on a CPU."""
-    max_seq_len: PositiveInt = 512
+    """How many texts. `auto` is 512 on a GPU and 16 on a CPU."""
+    max_seq_len: Annotated[int, Field(ge=2)] = 512
     """Each text is cut to this many tokens."""
     fallback: Literal["self"] | None = None
     """What to calibrate on if the data set can't be reached. Without this key, that is an error."""
@@ -30,6 +30,8 @@ class QuantizationConfig(Section):
     """The format of the decoder's weights and of the activations that they multiply."""
     kv_cache: Literal["none", "fp8"] = "none"
     """The format of the cache, with calibrated scales."""
+    max_perplexity_increase: NonNegativeFloat | None = None
+    """In percent. If the perplexity of held-out text rises by more, the build fails with exit status 3."""
     calibration: CalibrationConfig = Field(default_factory=CalibrationConfig)
 
 

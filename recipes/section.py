@@ -47,7 +47,7 @@ def section_in(annotation: Any) -> type[Section] | None:
 
 
 def _normalize(value: Any, annotation: Any) -> Any:
-    """Ignore the letter case of a choice, read an empty section as its defaults, and keep true from being 1."""
+    """Ignore a choice's letter case, read an empty section as its defaults, and keep true from being 1."""
     allowed = alternatives(annotation)
     if isinstance(value, str):
         word = value.strip().lower()

@@ -6,6 +6,7 @@ import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime import store
@@ -76,14 +77,15 @@ def _check(folder: Path, weights: bool) -> None:
 
 def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     cached = _cached_snapshot(name, weights)
     try:
-        _ask_hub(name, SECONDS_TO_ANSWER_IF_CACHED if cached else SECONDS_TO_ANSWER)
+        commit = _ask_hub(name, SECONDS_TO_ANSWER_IF_CACHED if cached else SECONDS_TO_ANSWER)
     except LlmctlError as error:
         if not cached:
             raise
-        logger.info("using the downloaded copy of %s (%s)", name, error.__cause__ or error)
+        logger.info("Using the downloaded copy of %s (%s)", name, error.__cause__ or error)
         return cached
 
     def download(*patterns: str) -> Path:
@@ -94,10 +96,13 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
         except Exception as error:  # The hub's client lets the errors of its HTTP library through.
             raise LlmctlError(f"downloading {name} failed ({error}); run the command again") from error
 
-    if not cached:
-        logger.info("downloading %s", name)
-        _check_named(name, download("config.json", QUANT_CONFIG), weights=False)
-    folder = download(*SMALL_FILES, *(WEIGHT_FILES if weights else ()), *(["*.py"] * trust_remote_code))
+    patterns = (*SMALL_FILES, *(WEIGHT_FILES if weights else ()), *(["*.py"] if trust_remote_code else ()))
+    if cached and cached.name == commit:
+        with disable_progress_bars():  # Another program may have fetched only some of the small files.
+            return download(*patterns)
+    logger.info("Downloading %s", name)
+    _check_named(name, download("config.json", QUANT_CONFIG), weights=False)
+    folder = download(*patterns)
     _check_named(name, folder, weights)
     return folder
 
@@ -122,11 +127,11 @@ def _cached_snapshot(name: str, weights: bool) -> Path | None:
     return Path(config).parent
 
 
-def _ask_hub(name: str, seconds: float) -> None:
-    """Raise unless the hub offers this model within the time. A thread bounds the name look-up too."""
+def _ask_hub(name: str, seconds: float) -> str | None:
+    """The model's latest commit, if the hub answers in time. A thread bounds the name look-up too."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
-    answer: Future[object] = Future()
+    answer: Future[Any] = Future()
 
     def ask() -> None:
         try:
@@ -136,7 +141,7 @@ def _ask_hub(name: str, seconds: float) -> None:
 
     threading.Thread(target=ask, daemon=True).start()
     try:
-        answer.result(seconds)
+        return answer.result(seconds).commit_hash
     except errors.GatedRepoError:
         raise _gated(name) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -156,5 +161,5 @@ def _ask_hub(name: str, seconds: float) -> None:
 
 def _gated(name: str) -> InputError:
     return InputError(
-        f"{name} is a gated model; accept its licence on its hub page, then run `hf auth login` or set HF_TOKEN"
+        f"{name} is a gated model; accept its licence on the hub, then run `hf auth login` or set HF_TOKEN"
     )

@@ -76,11 +76,10 @@ def staged_folder(target: Path) -> Iterator[Path]:
     """
     target = target.expanduser().resolve()
     check_replaceable(target)
-    prefix = f".{target.name}.staging-"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(target.parent, prefix)
-        work = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
+        remove_abandoned(target.parent, target.name)
+        work = Path(tempfile.mkdtemp(prefix=f".{target.name}.staging-", dir=target.parent))
     except OSError as error:
         raise InputError(f"{target} can't be written: {error.strerror}; name another folder") from error
     try:
@@ -109,9 +108,17 @@ def copy_folder(source: Path, target: Path) -> None:
         shutil.copytree(source, staged, dirs_exist_ok=True)
 
 
-def _remove_abandoned(parent: Path, prefix: str) -> None:
+def remove_folder(folder: Path) -> None:
+    """Make a folder vanish in one step, then delete what it held."""
+    work = Path(tempfile.mkdtemp(prefix=f".{folder.name}.staging-", dir=folder.parent))
+    with contextlib.suppress(FileNotFoundError):
+        folder.rename(work / "new")
+    shutil.rmtree(work, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path, name: str | None = None) -> None:
     """Remove what killed writers left. A live one took its lock before it made `new`, and holds it."""
-    for staged in parent.glob(f"{glob.escape(prefix)}*/new"):
+    for staged in parent.glob(f".{glob.escape(name) if name else '*'}.staging-*/new"):
         with contextlib.suppress(OSError), FileLock(staged.parent / "lock", timeout=0):
             shutil.rmtree(staged.parent, ignore_errors=True)
 

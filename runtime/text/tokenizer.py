@@ -37,6 +37,10 @@ class Tokenizer:
         self._backend = backend  # A `tokenizers.Tokenizer`, or remote code's `transformers` tokenizer.
         self._chat_template, self._special_tokens = chat_template, special_tokens
 
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._chat_template)
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()

@@ -1,0 +1,217 @@
+"""`LLM`: a model, quantized and built if need be, and running."""
+
+import collections
+import logging
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+from llmctl import pipeline
+from llmctl.arguments import resolve_arguments
+from llmctl.driver import Driver
+from llmctl.handle import Delta, FailedOutput, RequestHandle
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime.engine import LIMITS, Engine
+from llmctl.runtime.progress import progress
+from llmctl.runtime.request import CompletionOutput, RequestOutput, SamplingParams
+from llmctl.runtime.text.tokenizer import Message, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or a mapping with `prompt`, `prompt_token_ids` (also `input_ids`) or `messages`."""
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A running engine. Any number of threads and coroutines may use it at once.
+
+    `model` is a hub name, a model's folder or an engine's folder. `recipe` is a file, a shipped name or a
+    `Recipe`. `options` are a recipe's keys, or the keys of its `build` and `runtime` sections.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | None = None,
+        *,
+        recipe: str | Path | Recipe | None = None,
+        extra_options: str | Path | None = None,
+        **options: Any,
+    ) -> None:
+        resolved, opened = resolve_arguments(model, recipe, extra_options, options)
+        self._start(pipeline.engine_for(resolved, opened), resolved)
+
+    @classmethod
+    def from_engine(cls, engine: Engine, recipe: Recipe | None = None) -> Self:
+        """Start an engine that is open already."""
+        llm = cls.__new__(cls)
+        llm._start(engine, recipe or engine.recipe)
+        return llm
+
+    def _start(self, engine: Engine, recipe: Recipe) -> None:
+        executor = engine.start(recipe)
+        self._engine, self._recipe = engine, recipe
+        self.tokenizer: Tokenizer | None = executor.tokenizer
+        self.backend: str = executor.backend_name
+        self._window = 4 * executor.setup.limits.max_batch_size
+        self._driver = Driver(executor)
+        self._close = weakref.finalize(self, self._driver.close)
+
+    @property
+    def args(self) -> Recipe:
+        """A copy of the resolved recipe. Its `build` is the engine's, whatever limits `runtime` sets."""
+        return self._recipe.model_copy(update={"build": self._engine.recipe.build}, deep=True)
+
+    def submit(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora_request: Any = None
+    ) -> RequestHandle:
+        """Start one request and return at once. If it is refused, its handle raises the InputError."""
+        _refuse_lora(lora_request)
+        try:
+            if not isinstance(sampling_params, SamplingParams | None):
+                raise InputError(f"sampling_params must be a SamplingParams, not {sampling_params!r}")
+            handle = self._driver.submit(
+                self._token_ids(prompt), sampling_params or SamplingParams(), _text(prompt)
+            )
+        except InputError as error:
+            handle = RequestHandle(lambda handle: None)
+            handle.fail(error, refused=True)
+        handle.keeps_alive = self
+        return handle
+
+    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[Delta]:
+        """One request's text as it comes. Leaving the loop cancels the request."""
+        yield from self.submit(prompt, sampling_params)
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        lora_request: Any = None,
+        use_tqdm: bool = True,
+    ) -> Any:
+        """A `RequestOutput` for one prompt, or a list of them, in order, for several.
+
+        One prompt that is refused raises. Among several it fails alone, as a `FailedOutput`.
+        """
+        _refuse_lora(lora_request)
+        items: Any = prompts if isinstance(prompts, str | Mapping) else _listed(prompts)
+        if not isinstance(items, list) or (items and isinstance(items[0], Integral)):
+            return self.submit(items, *_each(sampling_params, 1)).result()
+        outputs = []
+        with progress("Generating", len(items), show=use_tqdm) as advance:
+            for output in self.generate_each(zip(items, _each(sampling_params, len(items)), strict=True)):
+                if isinstance(output, FailedOutput):
+                    logger.warning("prompts[%d] was refused: %s", len(outputs), output.error)
+                outputs.append(output)
+                advance(1)
+        return outputs
+
+    def generate_each(
+        self, requests: Iterable[tuple[Prompt, SamplingParams | None]]
+    ) -> Generator[RequestOutput, None, None]:
+        """Outputs in the order of the requests, which are read only a few batches ahead."""
+        running: collections.deque[tuple[Prompt, RequestHandle]] = collections.deque()
+        try:
+            for prompt, params in requests:
+                running.append((prompt, self.submit(prompt, params)))
+                while running and (len(running) > self._window or running[0][1].done):
+                    yield _outcome(*running.popleft())
+            while running:
+                yield _outcome(*running.popleft())
+        finally:
+            for _, handle in running:
+                handle.cancel()
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: Any = None,
+        use_tqdm: bool = True,
+    ) -> Any:
+        """`generate` for one conversation or a list of them, through the model's chat template."""
+        several = bool(messages) and not isinstance(messages[0], Mapping | str)
+        prompts = [
+            {"messages": conversation, "chat_template_kwargs": chat_template_kwargs}
+            for conversation in (messages if several else [messages])
+        ]
+        return self.generate(
+            prompts if several else prompts[0], sampling_params, lora_request=lora_request, use_tqdm=use_tqdm
+        )
+
+    def save(self, folder: str | Path) -> Path:
+        """Write the engine for `LLM(folder)` to open, with its build limits and this LLM's settings."""
+        runtime = self._recipe.runtime.model_copy(update=dict.fromkeys(LIMITS))
+        recipe = self._recipe.model_copy(update={"runtime": runtime})
+        return pipeline.save_engine(self._engine, recipe, Path(folder)).folder
+
+    def shutdown(self) -> None:
+        """Cancel what still runs, and free the model and its cache. Calling it again does nothing."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _token_ids(self, prompt: Any) -> Sequence[int]:
+        if isinstance(prompt, Mapping):
+            keys = [key for key in ("prompt_token_ids", "input_ids", "messages", "prompt") if key in prompt]
+            if not keys:
+                raise InputError(
+                    "a prompt that is a mapping needs `prompt`, `prompt_token_ids` or `messages`"
+                )
+            if keys[0] == "messages":
+                return self._need_tokenizer().chat(
+                    prompt["messages"], **prompt.get("chat_template_kwargs") or {}
+                )
+            prompt = prompt[keys[0]]
+        return self._need_tokenizer().encode(prompt) if isinstance(prompt, str) else _listed(prompt)
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(f"{self._recipe.model} has no tokenizer; give token ids (`input_ids`), not text")
+        return self.tokenizer
+
+
+def _refuse_lora(lora_request: Any) -> None:
+    if lora_request is not None:
+        raise InputError("LoRA adapters are not supported yet; merge the adapter into the model's weights")
+
+
+def _listed(items: Any) -> list[Any]:
+    if isinstance(items, bytes) or not isinstance(items, Iterable):
+        raise InputError(f"a prompt is text or a list of token ids, not {items!r:.60}")
+    return items.tolist() if hasattr(items, "tolist") else list(items)
+
+
+def _each(params: Params, count: int) -> Sequence[SamplingParams | None]:
+    if not isinstance(params, list | tuple):
+        return [params] * count  # type: ignore[list-item]
+    if len(params) != count:
+        raise InputError(f"{len(params)} sampling_params for {count} prompts; give one, or one for each")
+    return params
+
+
+def _text(prompt: Prompt) -> str | None:
+    text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+    return text if isinstance(text, str) else None
+
+
+def _outcome(prompt: Prompt, handle: RequestHandle) -> RequestOutput:
+    try:
+        return handle.result()
+    except InputError as error:
+        if not handle.refused:
+            raise
+        return FailedOutput(
+            -1, [], [CompletionOutput(0, finish_reason="error")], _text(prompt), error=str(error)
+        )

@@ -1,0 +1,219 @@
+"""The chain from a recipe to a checkpoint to an engine, with each result cached by what shapes it."""
+
+import json
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmctl import __version__, builder, cache, quant
+from llmctl.quant.record import CalibrationRecord
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.loader import load_recipe
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime import hub, store
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.engine import Engine
+from llmctl.runtime.files import read_json
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.manifest import CHECKPOINT, MANIFEST
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_RECIPE = "fp8.yaml"
+
+
+def checkpoint_for(recipe: Recipe, output: Path | None = None) -> Checkpoint:
+    """The recipe's checkpoint, from the cache if it is there, and copied to `output` if that is given."""
+    if output:
+        store.check_replaceable(output := output.expanduser())
+    source = _Source.of(recipe)
+    folder = _checkpoint(recipe, source)
+    if output and source.final:
+        return quant.quantize(recipe, output, source.folder)
+    if output:
+        store.copy_folder(folder, output)
+    return Checkpoint.open(output or folder)
+
+
+def engine_for(recipe: Recipe, opened: Engine | None = None) -> Engine:
+    """The recipe's engine, from the cache if it is there. If `opened` is given: that, once checked."""
+    if opened:
+        _check_against(opened, recipe)
+        return opened
+    builder.check_targets(recipe)
+    source = _Source.of(recipe)
+    Limits.resolve(Checkpoint.open(source.folder).config, recipe.build, recipe.runtime)  # Before any work.
+    folder = cache.folder_for("engine", recipe.model, [source.key, builder.build_key(recipe)])
+    if not (engine := _sound_engine(folder)):
+        with cache.writing(folder):
+            if not (engine := _sound_engine(folder)):
+                return builder.build_engine(recipe, _checkpoint(recipe, source), folder)
+    logger.info("Cache hit: the engine is up to date")
+    cache.mark_used(folder)
+    _review(recipe, engine.checkpoint.folder, cached=True)
+    return engine
+
+
+def build(recipe: Recipe, opened: Engine | None = None, output: Path | None = None) -> Engine:
+    """What `llmctl build` does. An `opened` engine is built again from its own checkpoint."""
+    if output:
+        store.check_replaceable(output := output.expanduser())
+    if opened:
+        _check_against(opened, recipe)
+        engine = builder.rebuild_engine(opened, recipe, output)
+    else:
+        engine = engine_for(recipe)
+        if output:
+            engine = save_engine(engine, recipe, output)
+        elif _as_used(engine, recipe) != engine.recipe:
+            logger.info("Its manifest keeps the run settings it was first built with; --output saves these")
+    store.remember(_last_built_note(), json.dumps({"engine": str(engine.folder), "recipe": recipe.to_dict()}))
+    return engine
+
+
+def save_engine(engine: Engine, recipe: Recipe, output: Path) -> Engine:
+    """Copy an engine, with the recipe's run settings as its defaults. Its build limits stay."""
+    output = output.expanduser()
+    manifest = engine.manifest.model_copy(update={"recipe": _as_used(engine, recipe)})
+    if (there := _sound_engine(output)) and there.manifest == manifest:
+        return there
+    if output.resolve() != engine.folder.resolve() and output.resolve().is_relative_to(
+        engine.folder.resolve()
+    ):
+        raise InputError(f"{output} is inside the engine that it would be a copy of; name another folder")
+    with store.staged_folder(output) as staged:
+        shutil.copytree(engine.folder, staged, dirs_exist_ok=True)
+        manifest.write(staged)
+    return Engine.open(output)
+
+
+def is_engine(path: str | Path) -> bool:
+    folder = Path(path).expanduser()
+    return (folder / MANIFEST).is_file() and not (folder / "config.json").is_file()
+
+
+def open_engine(folder: Path, *, check_plans: bool = True) -> tuple[Recipe, Engine]:
+    """An engine, and the recipe to lay a caller's options over. A folder can't vouch for its own code."""
+    engine = Engine.open(folder, check_plans=check_plans)
+    return engine.recipe.model_copy(update={"trust_remote_code": False}), engine
+
+
+def last_built() -> tuple[Recipe, Engine | None]:
+    """The engine last built in the working folder, else the default recipe. Logs which."""
+    try:
+        note = read_json(_last_built_note(), required=False)
+        if note:
+            engine = Engine.open(Path(note["engine"]))
+            logger.info("Using the engine last built in this folder: %s", engine.folder)
+            return _as_used(engine, Recipe.from_dict(note["recipe"])), engine
+        logger.info("Using %s, since no engine has been built in this folder", DEFAULT_RECIPE)
+    except (ValueError, KeyError) as error:
+        logger.warning(
+            "using %s, since the engine last built here can't be opened: %s", DEFAULT_RECIPE, error
+        )
+    return load_recipe(DEFAULT_RECIPE), None
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A model's files, and all that shapes the checkpoint made of them."""
+
+    folder: Path
+    final: bool
+    """The folder is the checkpoint already."""
+    key: Any
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "_Source":
+        if is_engine(recipe.model):
+            raise InputError(
+                f"{recipe.model} is an engine; its model is in {Path(recipe.model) / CHECKPOINT}"
+            )
+        pretrained = recipe.weights == "pretrained"
+        folder = hub.fetch_model(recipe.model, weights=pretrained, trust_remote_code=recipe.trust_remote_code)
+        final = quant.used_as_it_is(recipe, folder)
+        return cls(folder, final, [__version__, quant.checkpoint_key(recipe, folder)])
+
+
+def _checkpoint(recipe: Recipe, source: _Source) -> Path:
+    if source.final:
+        logger.info("Nothing to quantize: %s is used as it is", recipe.model)
+        _review(recipe, source.folder, cached=False)
+        return source.folder
+    folder = cache.folder_for("checkpoint", recipe.model, source.key)
+    with cache.writing(folder):
+        if cached := _sound_checkpoint(folder):
+            logger.info("Cache hit: the checkpoint is up to date")
+            cache.mark_used(folder)
+        else:
+            quant.quantize(recipe, folder, source.folder)
+    _review(recipe, folder, cached=cached)
+    return folder
+
+
+def _review(recipe: Recipe, checkpoint: Path, *, cached: bool) -> None:
+    """Hold a checkpoint to the recipe's limit, which is no part of the cache's key."""
+    wanted, record = recipe.quantization, CalibrationRecord.read(checkpoint)
+    if wanted and record:
+        if cached and record.fallback_from:
+            logger.warning(
+                "it was calibrated on the model's own samples, since %s could not be reached; "
+                "to try that again, remove it with `llmctl cache prune`",
+                record.fallback_from,
+            )
+        record.judge(wanted)
+    elif wanted and wanted.max_perplexity_increase is not None:
+        logger.warning("quantization.max_perplexity_increase is not checked, since nothing was calibrated")
+
+
+def _sound_checkpoint(folder: Path) -> bool:
+    try:
+        Checkpoint.open(folder).weight_files()
+    except InputError:
+        return False
+    return not _changed_after(folder / store.MARKER)
+
+
+def _sound_engine(folder: Path) -> Engine | None:
+    try:
+        engine = Engine.open(folder)
+        if _changed_after(folder / MANIFEST):
+            engine.verify()
+    except InputError:
+        return None
+    return engine
+
+
+def _changed_after(last: Path) -> bool:
+    """Whether a file of a folder is newer than the one that was written last."""
+    files = (file for file in last.parent.rglob("*") if file.is_file() and file.name != store.MARKER)
+    return not last.exists() or any(file.stat().st_mtime_ns > last.stat().st_mtime_ns for file in files)
+
+
+def _check_against(engine: Engine, recipe: Recipe) -> None:
+    built = engine.manifest.recipe
+    for key in ("model", "weights", "quantization"):
+        if getattr(recipe, key) != getattr(built, key):
+            raise InputError(f"an engine's `{key}` is fixed when it is built; build another from a recipe")
+    if (
+        built.trust_remote_code
+        and not recipe.trust_remote_code
+        and any(engine.checkpoint.folder.glob("*.py"))
+    ):
+        raise InputError(
+            f"{engine.folder} holds Python code that came with its model; if you trust it, "
+            "set trust_remote_code=true"
+        )
+
+
+def _as_used(engine: Engine, recipe: Recipe) -> Recipe:
+    """The engine's recipe, with those keys of another that shape no engine."""
+    return engine.recipe.model_copy(
+        update={key: getattr(recipe, key) for key in ("backend", "runtime", "bench")}
+    )
+
+
+def _last_built_note() -> Path:
+    return store.home() / "last-built" / f"{store.value_digest(str(Path.cwd()))}.json"

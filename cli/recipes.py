@@ -1,0 +1,77 @@
+"""`llmctl recipes`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from llmctl.cli import options
+from llmctl.recipes.errors import InputError
+
+HELP = "List, show and check recipes."
+
+_RECIPES = typer.Argument(
+    metavar="R", help="A YAML file, or a shipped recipe.", autocompletion=options.complete_recipe
+)
+
+
+def list_recipes(as_json: options.JsonOption = False) -> None:
+    """List the shipped recipes."""
+    from llmctl.recipes.loader import load_recipe, shipped_recipes
+
+    rows = [
+        {
+            "name": file.name,
+            "model": load_recipe(file).model,
+            "description": file.read_text(encoding="utf-8").splitlines()[0].removeprefix("# "),
+            "path": str(file),
+        }
+        for file in shipped_recipes()
+    ]
+    width = max(len(row["name"]) for row in rows)
+    print(
+        json.dumps(rows) if as_json else "\n".join(f"{r['name']:{width}}  {r['description']}" for r in rows)
+    )
+
+
+def show(
+    recipe: Annotated[str, _RECIPES],
+    model: options.ModelOption = None,
+    backend: options.BackendOption = None,
+    overrides: options.SetOption = None,
+    extra_options: options.ExtraOptionsOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Print a recipe with every default filled in. Redirect it to a file to start your own."""
+    import yaml
+
+    values = options.select_recipe(recipe, None, model, backend, overrides, extra_options)[0].to_dict()
+    print(json.dumps(values) if as_json else yaml.safe_dump(values, sort_keys=False).rstrip())
+
+
+def check(
+    recipes: Annotated[list[str], _RECIPES],
+    model: options.ModelOption = None,
+    backend: options.BackendOption = None,
+    overrides: options.SetOption = None,
+    extra_options: options.ExtraOptionsOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Report all that is wrong in recipes, without downloading or loading anything."""
+    problems = []
+    for recipe in recipes:
+        found = []
+        try:
+            options.select_recipe(recipe, None, model, backend, overrides, extra_options)
+        except InputError as error:
+            found = str(error).splitlines()
+        problems += found
+        if as_json:
+            print(json.dumps({"recipe": recipe, "problems": found}))
+        elif not found:
+            print(f"{recipe}: ok")
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+COMMANDS = {"list": list_recipes, "show": show, "check": check}

@@ -1,0 +1,111 @@
+"""Calibration from end to end: choose the text, measure the ranges, export, and see what was lost."""
+
+import gc
+import logging
+from pathlib import Path
+
+import psutil
+import torch
+
+from llmctl.quant import modelopt_steps
+from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
+from llmctl.quant.record import CalibrationRecord
+from llmctl.quant.samples import dataset_samples, own_samples
+from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.recipes.schema import CalibrationConfig, Recipe
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.corpus import HubUnreachableError
+from llmctl.runtime.device import default_device, require_fp8
+from llmctl.runtime.files import read_json
+from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+AUTO_SAMPLES = {"cpu": 16, "cuda": 512}
+HELD_OUT = {"cpu": 4, "cuda": 16}
+
+
+def calibrate(recipe: Recipe, source: Checkpoint, folder: Path) -> None:
+    """Write the quantized weights, their config and calibration.json into a folder."""
+    device = default_device()
+    require_fp8(device)
+    try:
+        _calibrate(recipe, source, folder, device)
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            "the GPU ran out of memory while calibrating; lower quantization.calibration.max_seq_len, "
+            "or calibrate on the CPU with CUDA_VISIBLE_DEVICES set to nothing"
+        ) from error
+
+
+def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.device) -> None:
+    assert recipe.quantization
+    wanted, config = recipe.quantization.calibration, source.config
+    count = AUTO_SAMPLES[device.type] if wanted.samples == "auto" else wanted.samples
+    extra, length = HELD_OUT[device.type], min(wanted.max_seq_len, config.max_positions - 1)
+    tokenizer = load_tokenizer(source.folder, recipe.trust_remote_code)
+    texts = _read_dataset(wanted, tokenizer, count + extra, length)
+
+    dtype = _working_dtype(config, device)
+    for _ in WeightReader(source, dtype, device).model().layers:
+        pass  # Refuses missing and damaged tensors, which `transformers` would replace or let through.
+    model = modelopt_steps.load_model(source.folder, dtype, device)
+    dataset = wanted.dataset if texts else "self"
+    pool = texts or own_samples(model, config, tokenizer, count + extra, length)
+    samples, held_out, held_out_from = pool[:count], pool[count:], dataset
+    if len(samples) < count and wanted.samples != "auto":
+        logger.warning("%s holds only %d of the %d samples asked for", dataset, len(samples), count)
+    if not held_out:
+        held_out, held_out_from = own_samples(model, config, tokenizer, extra, length), "self"
+
+    before = model_perplexity(model, held_out)
+    logger.info("Calibrating on %d samples of %s (%s)", len(samples), dataset, device.type)
+    modelopt_steps.measure_ranges(model, recipe.quantization.algo, recipe.quantization.kv_cache, samples)
+    modelopt_steps.export(model, _stored_dtype(source), folder)
+    del model
+    gc.collect()
+    torch.cuda.empty_cache()
+
+    logger.info("Checking the checkpoint on held-out text")
+    CalibrationRecord(
+        dataset=dataset,
+        fallback_from=None if dataset == wanted.dataset else wanted.dataset,
+        samples=len(samples),
+        tokens=sum(map(len, samples)),
+        device=device.type,
+        held_out=held_out_from,
+        held_out_tokens=sum(len(sample) - 1 for sample in held_out),
+        perplexity_before=before,
+        perplexity_after=runtime_perplexity(Checkpoint.open(folder), held_out, device),
+    ).write(folder)
+
+
+def _read_dataset(
+    wanted: CalibrationConfig, tokenizer: Tokenizer | None, count: int, length: int
+) -> list[list[int]]:
+    """Empty if the model's own samples are to be used."""
+    if wanted.dataset == "self":
+        return []
+    try:
+        return dataset_samples(wanted.dataset, tokenizer, count, length)
+    except HubUnreachableError as error:
+        if wanted.fallback is None:
+            raise LlmctlError(f"{error}, or set quantization.calibration.fallback: self") from error
+        logger.warning("%s. Calibrating on the model's own samples, as the recipe allows", error)
+        return []
+
+
+def _working_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    """On a CPU float32 is several times faster than 16 bits, so it is used wherever it fits."""
+    parameters = config.num_layers * config.layer_parameters + 2 * config.vocab_size * config.hidden_size
+    if device.type == "cpu" and 6 * parameters < psutil.virtual_memory().available:
+        return torch.float32
+    return getattr(torch, config.half_dtype)
+
+
+def _stored_dtype(source: Checkpoint) -> torch.dtype:
+    config = read_json(source.folder / "config.json")
+    name = config.get("dtype") or config.get("torch_dtype")
+    return getattr(torch, name) if name in ("bfloat16", "float16") else torch.float32

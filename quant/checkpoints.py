@@ -1,0 +1,95 @@
+"""Which checkpoint a recipe asks for, and writing it."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import QuantizationConfig, Recipe
+from llmctl.runtime import hub, machine, store
+from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.corpus import local_path
+
+logger = logging.getLogger(__name__)
+
+
+def used_as_it_is(recipe: Recipe, source: Path) -> bool:
+    """Whether the model's own folder is the checkpoint. Warns where it is not what the recipe says."""
+    if recipe.weights == "random":
+        return False
+    wanted, found = recipe.quantization, Checkpoint.open(source)
+    if wanted is None or (wanted.algo, wanted.kv_cache) == (found.algo, found.kv_cache):
+        return True
+    if (found.algo, found.kv_cache, found.random_seed) == ("none", "none", None):
+        return False
+    if found.algo == "none" and wanted.algo != "none":
+        raise InputError(f"{recipe.model} can't be quantized further; name the model that it was made from")
+    hint = "; runtime.kv_cache_config.dtype: fp8 gives an uncalibrated FP8 cache"
+    logger.warning(
+        "%s is already quantized (algo: %s, kv_cache: %s) and is used as it is, not as the recipe says%s",
+        recipe.model,
+        found.algo,
+        found.kv_cache,
+        hint if found.kv_cache == "none" and wanted.kv_cache == "fp8" else "",
+    )
+    return True
+
+
+def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
+    """All that shapes what `quantize` writes."""
+    pretrained, wanted = recipe.weights == "pretrained", recipe.quantization
+    key = {
+        "model": hub.fingerprint(hub.model_files(source, weights=pretrained)),
+        "weights": recipe.weights,
+        "formats": wanted and [wanted.algo, wanted.kv_cache],
+    }
+    if not (pretrained and wanted):
+        return key
+    calibration = wanted.calibration.to_dict()
+    if calibration["dataset"] != "self" and (path := local_path(calibration["dataset"])):
+        if not path.exists():
+            raise InputError(f"quantization.calibration.dataset: {path} does not exist")
+        files = [file for file in sorted(path.rglob("*")) if file.is_file()] if path.is_dir() else [path]
+        calibration["dataset"] = hub.fingerprint(files)
+    return {
+        **key,
+        "calibration": calibration,
+        "on_gpu": machine.find_gpu() is not None,
+        "trust_remote_code": recipe.trust_remote_code,
+        "modelopt": machine.version_of("nvidia-modelopt"),
+    }
+
+
+def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkpoint:
+    """Write the recipe's checkpoint, whole or not at all. `source` is the model's folder, if known."""
+    pretrained = recipe.weights == "pretrained"
+    source = source or hub.fetch_model(
+        recipe.model, weights=pretrained, trust_remote_code=recipe.trust_remote_code
+    )
+    with store.staged_folder(output) as staged:
+        if not pretrained:
+            _copy(hub.model_files(source, weights=False), staged)
+            _declare_random(recipe.quantization, staged)
+        elif used_as_it_is(recipe, source):
+            _copy(hub.model_files(source), staged)
+        else:
+            from llmctl.quant.calibration import calibrate
+
+            _copy(hub.model_files(source, weights=False), staged)
+            calibrate(recipe, Checkpoint.open(source), staged)
+    return Checkpoint.open(output.expanduser())
+
+
+def _copy(files: list[Path], folder: Path) -> None:
+    for file in files:
+        shutil.copyfile(file, folder / file.name)
+
+
+def _declare_random(wanted: QuantizationConfig | None, folder: Path) -> None:
+    (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0}))
+    if wanted:
+        formats = {"quant_algo": wanted.algo, "kv_cache_quant_algo": wanted.kv_cache}
+        declared = {key: None if name == "none" else name.upper() for key, name in formats.items()}
+        (folder / QUANT_CONFIG).write_text(json.dumps({"quantization": declared}, indent=2))

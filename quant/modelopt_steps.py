@@ -1,0 +1,101 @@
+"""The calls into ModelOpt: measuring ranges, exporting, and its own simulation of an export."""
+
+import contextlib
+import io
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.fp8 import FP8_MAX
+from llmctl.runtime.progress import progress
+
+logger = logging.getLogger(__name__)
+
+TOKENS_A_PASS = {"cpu": 512, "cuda": 8192}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """ModelOpt prints to stdout, which is for results. What it says goes to the debug log."""
+    bars = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings(record=True) as warned:
+        try:
+            yield
+        finally:
+            logger.debug("%s", "\n".join([printed.getvalue(), *(str(each.message) for each in warned)]))
+            if bars:
+                transformers_logging.enable_progress_bar()
+
+
+def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+    """Always the class of `transformers` itself, since that is the architecture that the runtime runs."""
+    with _quiet():
+        return AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, device_map={"": device}, trust_remote_code=False, use_safetensors=True
+        ).eval()
+
+
+def measure_ranges(model: Any, algo: str, kv_cache: str, samples: Sequence[Sequence[int]]) -> None:
+    """Put ModelOpt's quantizers into the model, each set to the largest magnitude that it meets."""
+
+    def run_samples(model: Any) -> None:
+        with progress("Calibrating", len(samples)) as advance:
+            # Only samples of one length share a pass: padding would be measured too.
+            for length, group in itertools.groupby(sorted(samples, key=len), key=len):
+                for batch in torch.tensor(list(group)).split(TOKENS_A_PASS[model.device.type] // length or 1):
+                    model(batch.to(model.device), use_cache=False, logits_to_keep=1)
+                    advance(len(batch))
+
+    with _quiet(), torch.no_grad():
+        import modelopt.torch.quantization as mtq
+
+        rules = list(mtq.FP8_DEFAULT_CFG["quant_cfg"])
+        if algo == "none":
+            rules = [{"quantizer_name": "*", "enable": False}]
+        if kv_cache == "fp8":
+            rules += mtq.FP8_KV_CFG["quant_cfg"]
+        mtq.quantize(model, {"quant_cfg": rules, "algorithm": "max"}, run_samples)
+
+
+def export(model: Any, stored_as: torch.dtype, folder: Path) -> None:
+    """Write a standard ModelOpt checkpoint, with what is not quantized in `stored_as`."""
+    for parameter in model.parameters():  # Not `model.to`, which would round the measured ranges too.
+        parameter.data = parameter.data.to(stored_as)
+    model.config.dtype = stored_as
+    with _quiet(), torch.no_grad():
+        from modelopt.torch.export import export_hf_checkpoint
+
+        export_hf_checkpoint(model, dtype=stored_as, export_dir=folder)
+
+
+def simulation(original: Path, quantized: Path, device: torch.device | None = None) -> Any:
+    """ModelOpt's own simulation of an export: the original model in float32, under the export's scales.
+
+    It shares no arithmetic with llmctl's runtime, so it is what that is checked against.
+    """
+    checkpoint = Checkpoint.open(quantized)
+    model = load_model(original, torch.float32, device or torch.device("cpu"))
+    measure_ranges(model, checkpoint.algo, checkpoint.kv_cache, [[0, 1]])
+    quantizers = {
+        "weight_scale": "weight_quantizer",
+        "input_scale": "input_quantizer",
+        "k_proj.k_scale": "k_bmm_quantizer",
+        "v_proj.v_scale": "v_bmm_quantizer",
+    }
+    for file in checkpoint.weight_files():
+        for name, scale in load_file(file).items():
+            for suffix, quantizer_name in quantizers.items():
+                if name.endswith(suffix):
+                    quantizer = model.get_submodule(name.removesuffix(suffix) + quantizer_name)
+                    quantizer.amax = (scale.float() * FP8_MAX).reshape(quantizer.amax.shape).to(model.device)
+    return model

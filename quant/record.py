@@ -1,0 +1,60 @@
+"""calibration.json: what a checkpoint was calibrated on, and what quantizing cost it."""
+
+import dataclasses
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmctl.recipes.errors import GateError
+from llmctl.recipes.schema import QuantizationConfig
+from llmctl.runtime.files import read_json
+
+logger = logging.getLogger(__name__)
+
+FILE = "calibration.json"
+LARGE_INCREASE = 10.0
+"""Percent of perplexity. A sound FP8 checkpoint loses a few."""
+
+
+@dataclass(frozen=True)
+class CalibrationRecord:
+    dataset: str
+    """What was really used."""
+    fallback_from: str | None
+    """The data set that was asked for, if it could not be reached."""
+    samples: int
+    tokens: int
+    device: str
+    held_out: str
+    """Where the text of the two perplexities came from."""
+    held_out_tokens: int
+    perplexity_before: float
+    perplexity_after: float
+
+    @classmethod
+    def read(cls, folder: Path) -> "CalibrationRecord | None":
+        values = read_json(folder / FILE, required=False)
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(*(values[name] for name in names)) if values.keys() >= set(names) else None
+
+    def write(self, folder: Path) -> None:
+        (folder / FILE).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n")
+
+    def judge(self, wanted: QuantizationConfig) -> None:
+        """Say what was lost, and raise if that is more than the recipe allows."""
+        increase = 100 * (self.perplexity_after / self.perplexity_before - 1)
+        finding = (
+            f"quantizing took perplexity from {self.perplexity_before:.2f} to {self.perplexity_after:.2f} "
+            f"({increase:+.1f}%) on {self.held_out_tokens} held-out tokens"
+        )
+        remedy = "calibrate on more text, of the kind that the model will see"
+        if wanted.kv_cache == "fp8":
+            remedy = f"try quantization.kv_cache: none, since FP8 caches ruin some models, or {remedy}"
+        limit = wanted.max_perplexity_increase
+        if limit is not None and not increase <= limit:
+            raise GateError(f"{finding}, but quantization.max_perplexity_increase is {limit:g}%; {remedy}")
+        if increase <= max(LARGE_INCREASE, limit or 0):
+            logger.info("%s", finding.capitalize())
+        else:
+            logger.warning("%s, which is a large loss; %s", finding, remedy)
