@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.files import read_json
 from llmctl.runtime.models.config import ModelConfig
+
+if TYPE_CHECKING:
+    from llmctl.runtime.plugins.base import Plugin
 
 QUANT_CONFIG = "hf_quant_config.json"
 RANDOM_WEIGHTS = "random_weights.json"
@@ -21,6 +25,8 @@ class Checkpoint:
     kv_cache: str
     """`none` or `fp8`."""
     random_seed: int | None
+    plugins: tuple[tuple[int, "Plugin"], ...] = ()
+    """A user's plugins, each with the layer on whose MLP output it runs."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":

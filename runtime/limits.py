@@ -41,5 +41,10 @@ class Limits:
         limits["max_batch_size"] = min(limits["max_batch_size"], limits["max_num_tokens"])
         return cls(**limits, tokens_per_block=build.tokens_per_block)
 
+    @property
+    def max_scored_rows(self) -> int:
+        """The most prompt tokens whose logits one step computes. Logits are wide, so this bounds memory."""
+        return min(512, self.max_num_tokens)
+
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tokens_per_block)

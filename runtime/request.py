@@ -20,6 +20,8 @@ class SamplingParams:
     """Keep the k likeliest tokens, and any that tie with the last. 0 keeps all."""
     top_p: float | None = None
     """Of those, keep the likeliest that together reach this probability."""
+    min_p: float = 0.0
+    """When sampling, drop tokens less likely than this share of the likeliest."""
     seed: int | None = None
     n: int = 1
     """How many continuations."""
@@ -46,6 +48,7 @@ class SamplingParams:
         check("temperature", Real, 0, 1e30, "a finite number, 0 or more")
         check("top_k", Integral, 0, math.inf, "an integer, 0 or more")
         check("top_p", Real, math.ulp(0), 1, "above 0 and at most 1")
+        check("min_p", Real, 0, 1, "from 0 to 1")
         check("seed", Integral, -math.inf, math.inf, "an integer")
         if not all(isinstance(text, str) and text for text in self.stop_strings):
             raise InputError(f"stop must hold strings that are not empty, not {self.stop!r}")

@@ -29,6 +29,7 @@ class PlainOps:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.state: Mapping[str, torch.Tensor] = {}
+        self.fused_norm, self.fused_swiglu = add_norm, swiglu
 
     def embed(self, table: torch.Tensor) -> torch.Tensor:
         return table.index_select(0, self.state["token_ids"])
@@ -36,7 +37,7 @@ class PlainOps:
     def add_norm(
         self, x: torch.Tensor | None, residual: torch.Tensor, norm: Norm, scale: float | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return add_norm(x, residual, norm.weight, norm.eps, scale)
+        return self.fused_norm(x, residual, norm.weight, norm.eps, scale)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         if linear.input_scale is None:
@@ -45,7 +46,7 @@ class PlainOps:
         return (product if linear.bias is None else product + linear.bias).to(self.dtype)
 
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
-        return swiglu(self.linear(x, gate_up), gate_up.gains, scale)
+        return self.fused_swiglu(self.linear(x, gate_up), gate_up.gains, scale)
 
     def plugin(self, plugin: Plugin, x: torch.Tensor) -> torch.Tensor:
         return plugin(x, self.state)

@@ -48,5 +48,7 @@ def decode(ops: Ops[Value], model: Model) -> Value:
         x = ops.linear(x, layer.out)
         x, residual = ops.add_norm(x, residual, layer.mlp_norm, layer.gate_up.input_scale)
         x = ops.linear(ops.gated_linear(x, layer.gate_up, layer.down.input_scale), layer.down)
+        for plugin in layer.extras:
+            x = ops.plugin(plugin, x)
     x, _ = ops.add_norm(x, residual, model.final_norm, model.head.input_scale)
     return ops.linear(x, model.head)

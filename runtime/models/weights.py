@@ -9,6 +9,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint import QUANT_CONFIG, Checkpoint
 from llmctl.runtime.fp8 import FP8, widen
 from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 
 
@@ -50,6 +51,7 @@ class Layer:
     mlp_norm: Norm
     gate_up: Linear
     down: Linear
+    extras: tuple[Plugin, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +123,7 @@ class WeightReader:
             attention_norm=self._norm(f"{prefix}.input_layernorm"),
             attention=attention,
             mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
+            extras=tuple(plugin for layer, plugin in self._checkpoint.plugins if layer == index),
             **linears,
         )
 

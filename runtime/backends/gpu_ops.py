@@ -1,0 +1,42 @@
+"""The decoder's operations on a GPU: cuBLASLt's products and our kernels."""
+
+from functools import cache
+
+import torch
+
+from llmctl.runtime.backends.plain_ops import PlainOps
+from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.kernels import activation, norm, tuning
+from llmctl.runtime.kernels.linear import linear as our_linear
+from llmctl.runtime.models.weights import Linear
+
+
+class GpuOps(PlainOps):
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype)
+        self.fused_norm, self.fused_swiglu = norm.add_norm, activation.swiglu
+        self._scalar = cache(lambda value: torch.tensor(value, dtype=torch.float32, device=device))
+
+    def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+        if linear.input_scale is None or any(size % 16 for size in linear.weight.shape):
+            return super().linear(x, linear)
+        if tiles := self._tiles(x, linear, gated=False):
+            return our_linear(x, linear.weight, (linear.scale,), self.dtype, tiles)
+        scales = self._scalar(linear.input_scale), self._scalar(linear.weight_scale)
+        fused_bias = linear.bias if self.dtype != torch.float32 else None  # cuBLASLt has no float32 bias.
+        out = torch._scaled_mm(
+            x, linear.weight.T, *scales, fused_bias, out_dtype=self.dtype, use_fast_accum=True
+        )
+        return out if linear.bias is None or fused_bias is not None else out + linear.bias
+
+    def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
+        if scale and (tiles := self._tiles(x, gate_up, gated=True)):
+            gate_gain, up_gain = gate_up.gains
+            scales = gate_up.scale * gate_gain, gate_up.scale * up_gain / scale
+            return our_linear(x, gate_up.weight, scales, FP8, tiles)
+        return super().gated_linear(x, gate_up, scale)
+
+    def _tiles(self, x: torch.Tensor, linear: Linear, *, gated: bool) -> tuning.LinearTiles | None:
+        if linear.bias is not None or self.dtype == torch.float32:
+            return None
+        return tuning.linear_tiles(len(x), linear.weight, gated)

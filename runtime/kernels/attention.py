@@ -1,0 +1,99 @@
+"""Launches the paged attention plugin's kernels."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from triton import next_power_of_2
+
+from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.kernels import tuning
+from llmctl.runtime.kernels.common import chained
+from llmctl.runtime.kernels.decode_attention import decode_attention_kernel, merge_attention_kernel
+from llmctl.runtime.kernels.prefill_attention import prefill_attention_kernel
+from llmctl.runtime.kernels.rope_cache import rope_cache_kernel
+
+if TYPE_CHECKING:
+    from llmctl.runtime.plugins.paged_attention import AttentionState, PagedAttention
+
+
+def paged_attention(
+    op: "PagedAttention", out: torch.Tensor, qkv: torch.Tensor, step: "AttentionState"
+) -> None:
+    rotate_and_cache(op, qkv, step)
+    if len(step.decodes):
+        attend_decodes(
+            op,
+            out,
+            qkv,
+            step,
+            tuning.decode_tiles(qkv.device, qkv.dtype, len(step.decodes) * op.num_kv_heads),
+        )
+    if len(step.spans):
+        attend_spans(op, out, qkv, step, tuning.prefill_tiles(qkv.device, qkv.dtype, op.head_dim))
+
+
+def rotate_and_cache(op: "PagedAttention", qkv: torch.Tensor, step: "AttentionState") -> None:
+    k_scale, v_scale = op.cache_scales(step.cache)
+    rope_cache_kernel[(len(qkv),)](
+        qkv, step.cache, step.rope, step.positions, step.slots, step.qk_norm, len(step.decodes),
+        op.q_gain, op.k_gain, op.v_gain / v_scale, 1 / k_scale, op.qk_norm_eps,
+        Q_TILE=next_power_of_2(op.num_heads), KV_TILE=next_power_of_2(op.num_kv_heads), **_shape(op, step),
+    )  # fmt: skip
+
+
+def attend_decodes(
+    op: "PagedAttention",
+    out: torch.Tensor,
+    qkv: torch.Tensor,
+    step: "AttentionState",
+    tiles: tuning.DecodeTiles,
+) -> None:
+    shape, count = _shape(op, step), len(step.decodes)
+    score_scale, out_scale = _scales(op, step)
+    room = len(step.workspace) // (count * op.num_heads * (shape["DIMS"] + 4))
+    splits = max(1, min(tiles.splits, room))
+    pairs = qkv.is_cuda and step.cache.dtype == FP8 and op.head_dim == shape["DIMS"] >= 32
+    decode_attention_kernel[(count * op.num_kv_heads, splits)](
+        out, qkv, step.cache, step.positions, step.blocks, step.decodes, step.workspace, splits,
+        score_scale, out_scale, WINDOW=op.window, ROWS=max(16, next_power_of_2(op.num_heads // op.num_kv_heads)),
+        KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs, num_warps=tiles.warps, num_stages=tiles.stages, **shape,
+    )  # fmt: skip
+    if splits > 1:
+        merge_attention_kernel[(count * op.num_heads,)](
+            out, step.workspace, splits, out_scale, op.head_dim, shape["DIMS"], tuning.MAX_SPLITS,
+            **chained(qkv.device),
+        )  # fmt: skip
+
+
+def attend_spans(
+    op: "PagedAttention",
+    out: torch.Tensor,
+    qkv: torch.Tensor,
+    step: "AttentionState",
+    tiles: tuning.PrefillTiles,
+) -> None:
+    """No span may be longer than `tiles.rows` over the number of query heads that share a KV head."""
+    shape = _shape(op, step)
+    prefill_attention_kernel[(len(step.spans) * op.num_kv_heads,)](
+        out, qkv, step.cache, step.positions, step.blocks, step.spans, *_scales(op, step),
+        WINDOW=op.window, ROWS=tiles.rows, KEYS=tiles.keys, CACHED_KEYS=min(tiles.keys, shape["PAGE"]),
+        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **shape,
+    )  # fmt: skip
+
+
+def _shape(op: "PagedAttention", step: "AttentionState") -> dict[str, Any]:
+    return {
+        "HEADS": op.num_heads,
+        "KV_HEADS": op.num_kv_heads,
+        "HEAD_DIM": op.head_dim,
+        "DIMS": max(16, next_power_of_2(op.head_dim)),
+        "PAGE": step.cache.shape[3],
+        **chained(step.cache.device),
+    }
+
+
+def _scales(op: "PagedAttention", step: "AttentionState") -> tuple[float, float]:
+    """What turns raw scores into base-2 exponents, and raw weighted values into the output."""
+    k_scale, v_scale = op.cache_scales(step.cache)
+    return k_scale * math.log2(math.e) / math.sqrt(op.head_dim), v_scale / (op.output_scale or 1)

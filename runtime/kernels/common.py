@@ -1,0 +1,49 @@
+"""Pieces that the kernels share."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def chained(device: torch.device) -> dict[str, Any]:
+    """Launch options that let a kernel start while the one before it still runs (Hopper's PDL)."""
+    return {"CHAINED": True, "launch_pdl": True} if is_hopper(device) else {"CHAINED": False}
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr):
+    """Every program calls this before it touches memory that an earlier kernel writes or reads."""
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """Round float32 to `dtype`, saturating if that is FP8."""
+    if dtype == tl.float8e4nv:
+        x = tl.clamp(x, -448.0, 448.0)
+    return x.to(dtype)
+
+
+@triton.jit
+def online_softmax(scores, peak, total):
+    """Fold base-2 scores into a running softmax: their weights, the old weights' decay, the new state."""
+    new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+    weights = tl.exp2(scores - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    return weights, decay, new_peak, total * decay + tl.sum(weights, axis=1)

@@ -1,0 +1,87 @@
+"""Matrix products, for the shapes at which we beat cuBLASLt: few rows, or a fused gated activation."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from llmctl.runtime.kernels.activation import gated
+from llmctl.runtime.kernels.common import await_inputs, chained, multiprocessors, narrow
+from llmctl.runtime.kernels.tuning import LinearTiles
+
+
+@triton.jit(do_not_specialize=["count"])
+def thin_linear_kernel(
+    out, x, weight, count, scale, up_scale,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """All rows fit one tile, so each program streams its share of the weights once."""
+    lanes, rows, depth = tl.arange(0, COLUMNS), tl.arange(0, ROWS), tl.arange(0, STEP)
+    # A gated tile holds the same columns of both halves.
+    OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    columns = tl.program_id(0) * OUTPUTS + lanes % OUTPUTS + lanes // OUTPUTS * WIDTH
+    weights = weight + columns[:, None].to(tl.int64) * DEPTH
+    await_inputs(CHAINED)
+    acc = tl.zeros([COLUMNS, ROWS], tl.float32)
+    for start in range(0, DEPTH, STEP):
+        w = tl.load(weights + start + depth[None, :], eviction_policy="evict_first")
+        a = tl.load(x + rows[:, None] * DEPTH + start + depth[None, :], rows[:, None] < count, other=0.0)
+        acc = tl.dot(w, tl.trans(a), acc)
+    if GATED:
+        gate, up = tl.split(tl.permute(tl.reshape(acc, [2, OUTPUTS, ROWS]), [1, 2, 0]))
+        result = gated(gate * scale, up * up_scale)
+    else:
+        result = acc * scale
+    at = rows[None, :] * WIDTH + tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    tl.store(out + at, narrow(result, out.dtype.element_ty), rows[None, :] < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def tiled_linear_kernel(
+    out, x, weight, count, scale, up_scale,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, BAND: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """Takes tensor descriptors. Tiles run down bands of rows, so that neighbours share the L2 cache."""
+    OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    ACROSS: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
+    down = tl.cdiv(count, ROWS)
+    await_inputs(CHAINED)
+    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
+        top = tile // (BAND * ACROSS) * BAND
+        height = tl.minimum(down - top, BAND)
+        row = (top + tile % (BAND * ACROSS) % height) * ROWS
+        column = tile % (BAND * ACROSS) // height * OUTPUTS
+        acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for start in range(0, DEPTH, STEP):
+            w = weight.load([0, column, start]).reshape(COLUMNS, STEP)
+            acc = tl.dot(x.load([row, start]), w.T, acc)
+        if GATED:
+            gate, up = tl.split(tl.permute(tl.reshape(acc, [ROWS, 2, OUTPUTS]), [0, 2, 1]))
+            result = gated(gate * scale, up * up_scale)
+        else:
+            result = acc * scale
+        out.store([row, column], narrow(result, out.dtype))
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, scales: tuple[float, ...], dtype: torch.dtype, tiles: LinearTiles
+) -> torch.Tensor:
+    """`x @ weight.T * scale`. With two scales, the gated activation of its halves, each times its own."""
+    (count, depth), parts = x.shape, len(scales)
+    width, outputs = len(weight) // parts, tiles.columns // parts
+    out = x.new_empty((count, width), dtype=dtype)
+    shape = (count, scales[0], scales[-1], width, depth, parts == 2, tiles.rows, tiles.columns, tiles.step)
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages, **chained(x.device)}
+    if not tiles.band:
+        thin_linear_kernel[(width // outputs,)](out, x, weight, *shape, **options)
+        return out
+    programs = triton.cdiv(count, tiles.rows) * triton.cdiv(width, outputs)
+    tiled_linear_kernel[(min(programs, tiles.resident * multiprocessors(x.device)),)](
+        TensorDescriptor.from_tensor(out, [tiles.rows, outputs]),
+        TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step]),
+        TensorDescriptor.from_tensor(weight.view(parts, width, depth), [parts, outputs, tiles.step]),
+        *shape, tiles.band, **options,
+    )  # fmt: skip
+    return out

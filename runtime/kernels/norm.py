@@ -1,0 +1,41 @@
+"""Residual add, RMS norm and quantization in one pass."""
+
+import torch
+import triton
+import triton.language as tl
+
+from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.kernels.common import await_inputs, chained, narrow
+
+
+@triton.jit
+def add_norm_kernel(
+    out, x, residual, weight, eps, inverse_scale,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    await_inputs(CHAINED)
+    total = tl.load(residual + at, inside, other=0.0)
+    if x is not None:
+        total = (total.to(tl.float32) + tl.load(x + at, inside, other=0.0).to(tl.float32)).to(total.dtype)
+        tl.store(residual + at, total, inside)
+    value = total.to(tl.float32)
+    factor = tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * inverse_scale
+    tl.store(out + at, narrow(value * gain * factor, out.dtype.element_ty), inside)
+
+
+def add_norm(
+    x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float, scale: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Adds `x` to `residual` in place."""
+    rows, width = residual.shape
+    out = torch.empty_like(residual, dtype=FP8 if scale else residual.dtype)
+    block = triton.next_power_of_2(width)
+    add_norm_kernel[(rows,)](
+        out, x, residual, weight, eps, 1 / (scale or 1), width, block,
+        num_warps=min(16, max(1, block // 512)), **chained(out.device),
+    )  # fmt: skip
+    return out, residual

@@ -1,0 +1,85 @@
+"""Causal attention for chunks of several tokens, on the tensor cores."""
+
+import triton
+import triton.language as tl
+
+from llmctl.runtime.kernels.common import await_inputs, narrow
+
+
+@triton.jit
+def _attend(q, k, v, visible, score_scale, acc, peak, total):
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, axis=1) * score_scale)
+    weights = tl.exp2(scores * score_scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+    return acc, new_peak, total * decay + tl.sum(weights, axis=1)
+
+
+@triton.jit
+def prefill_attention_kernel(
+    out, qkv, cache, positions, blocks, spans, score_scale, out_scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    CACHED_KEYS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """One program for each span and KV head. Its rows are the span's tokens times that head's queries.
+
+    Keys from earlier steps come from the cache. The chunk's own come from `qkv`, which needs no widening.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM
+    span, kv_head = spans + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
+    first, count, chunk, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    cached = tl.load(positions + chunk)
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
+    tokens, heads = (first + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
+    inside = (rows[:, None] < count * GROUP) & (dims < HEAD_DIM)
+    before = first - chunk
+    places = (before + rows // GROUP)[:, None]  # Counted from the chunk's start.
+    await_inputs(CHAINED)
+
+    q = tl.load(qkv + (tokens * STRIDE + heads * HEAD_DIM)[:, None] + dims, inside, other=0.0)
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, DIMS], tl.float32)
+
+    keys = tl.arange(0, CACHED_KEYS)
+    oldest = tl.maximum(cached + before + 1 - WINDOW, 0) // CACHED_KEYS * CACHED_KEYS if WINDOW else 0
+    for start in range(oldest, cached, CACHED_KEYS):
+        block = tl.load(blocks + table + start // PAGE).to(tl.int64)
+        page = cache + ((block * KV_HEADS + kv_head) * 2 * PAGE + start % PAGE) * HEAD_DIM
+        entries = page + keys[:, None] * HEAD_DIM + dims
+        present = (start + keys[:, None] < cached) & (dims < HEAD_DIM)
+        k = tl.load(entries, present, other=0.0).to(q.dtype)
+        v = tl.load(entries + PAGE * HEAD_DIM, present, other=0.0).to(q.dtype)
+        visible = start + keys[None, :] < cached
+        if WINDOW:
+            visible &= cached + places - (start + keys[None, :]) < WINDOW
+        acc, peak, total = _attend(q, k, v, visible, score_scale, acc, peak, total)
+
+    keys = tl.arange(0, KEYS)
+    own = qkv + chunk.to(tl.int64) * STRIDE + (HEADS + kv_head) * HEAD_DIM
+    offsets = keys[:, None] * STRIDE + dims
+    if WINDOW:
+        masked_from = tl.maximum(before + 1 - WINDOW, 0) // KEYS * KEYS
+    else:  # Every row sees every key before the span, so these tiles need no mask.
+        masked_from = before // KEYS * KEYS
+        for start in range(0, masked_from, KEYS):
+            entries = own + start * STRIDE + offsets
+            k = tl.load(entries, dims < HEAD_DIM, other=0.0)
+            v = tl.load(entries + KV_HEADS * HEAD_DIM, dims < HEAD_DIM, other=0.0)
+            acc, peak, total = _attend(q, k, v, None, score_scale, acc, peak, total)
+    for start in range(masked_from, before + count, KEYS):
+        entries = own + start * STRIDE + offsets
+        present = (start + keys[:, None] < before + count) & (dims < HEAD_DIM)
+        k = tl.load(entries, present, other=0.0)
+        v = tl.load(entries + KV_HEADS * HEAD_DIM, present, other=0.0)
+        distance = places - (start + keys[None, :])
+        causal = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+        acc, peak, total = _attend(q, k, v, causal, score_scale, acc, peak, total)
+
+    result = narrow(acc * (out_scale / total)[:, None], out.dtype.element_ty)
+    tl.store(out + ((tokens * HEADS + heads) * HEAD_DIM)[:, None] + dims, result, inside)

@@ -1,0 +1,63 @@
+"""RoPE and the cache write in one pass."""
+
+import triton
+import triton.language as tl
+
+from llmctl.runtime.kernels.common import await_inputs, narrow
+
+
+@triton.jit
+def _rotated(x, inside, gain, cos, sin, norm, eps, half, HEAD_DIM: tl.constexpr, NORM_ROW: tl.constexpr):
+    """The two halves of each head, after its norm and rotation."""
+    low = tl.load(x, inside, other=0.0).to(tl.float32) * gain
+    high = tl.load(x + HEAD_DIM // 2, inside, other=0.0).to(tl.float32) * gain
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / HEAD_DIM + eps)[:, None]
+        weight = norm + NORM_ROW * HEAD_DIM + half
+        low *= factor * tl.load(weight, half < HEAD_DIM // 2, other=0.0)
+        high *= factor * tl.load(weight + HEAD_DIM // 2, half < HEAD_DIM // 2, other=0.0)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
+def _keep(value, entry, packed, inside, in_chunk):
+    """Cache a value. A chunk's rows also keep it, as rounded, where prefill attention reads it fastest."""
+    value = narrow(value, entry.dtype.element_ty)
+    tl.store(entry, value, inside)
+    tl.store(packed, value.to(tl.float32).to(packed.dtype.element_ty), inside & in_chunk)
+
+
+@triton.jit(do_not_specialize=["num_decodes"])
+def rope_cache_kernel(
+    qkv, cache, rope, positions, slots, qk_norm, num_decodes,
+    q_gain, k_gain, v_factor, inverse_k_scale, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    Q_TILE: tl.constexpr, KV_TILE: tl.constexpr, DIMS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """One program a token. Queries are rotated in place."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    token = tl.program_id(0)
+    half = tl.arange(0, DIMS // 2)[None, :]
+    # The step's description is uploaded before its first kernel, so reading it need not wait.
+    angles = rope + tl.load(positions + token) * HEAD_DIM + half
+    cos, sin = tl.load(angles, half < HALF, other=0.0), tl.load(angles + HALF, half < HALF, other=0.0)
+    slot = tl.load(slots + token).to(tl.int64)
+    row = qkv + token.to(tl.int64) * (HEADS + 2 * KV_HEADS) * HEAD_DIM + half
+    heads, kv_heads = tl.arange(0, Q_TILE)[:, None], tl.arange(0, KV_TILE)[:, None]
+    q, k = row + heads * HEAD_DIM, row + (HEADS + kv_heads) * HEAD_DIM
+    v = k + KV_HEADS * HEAD_DIM
+    in_q, in_kv = (heads < HEADS) & (half < HALF), (kv_heads < KV_HEADS) & (half < HALF)
+    await_inputs(CHAINED)
+
+    v_low, v_high = tl.load(v, in_kv).to(tl.float32), tl.load(v + HALF, in_kv).to(tl.float32)
+    q_low, q_high = _rotated(q, in_q, q_gain, cos, sin, qk_norm, eps, half, HEAD_DIM, 0)
+    k_low, k_high = _rotated(k, in_kv, k_gain, cos, sin, qk_norm, eps, half, HEAD_DIM, 1)
+    tl.debug_barrier()  # With few heads, several threads hold each element: all read before any writes.
+    tl.store(q, q_low, in_q)
+    tl.store(q + HALF, q_high, in_q)
+    entry = cache + ((slot // PAGE * KV_HEADS + kv_heads) * 2 * PAGE + slot % PAGE) * HEAD_DIM + half
+    in_chunk = token >= num_decodes
+    _keep(k_low * inverse_k_scale, entry, k, in_kv, in_chunk)
+    _keep(k_high * inverse_k_scale, entry + HALF, k + HALF, in_kv, in_chunk)
+    _keep(v_low * v_factor, entry + PAGE * HEAD_DIM, v, in_kv, in_chunk)
+    _keep(v_high * v_factor, entry + PAGE * HEAD_DIM + HALF, v + HALF, in_kv, in_chunk)

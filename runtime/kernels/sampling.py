@@ -1,0 +1,116 @@
+"""Greedy choice, temperature, top-k, top-p and min-p in one kernel, with no sort."""
+
+import torch
+import triton
+import triton.language as tl
+
+from llmctl.runtime.kernels.common import await_inputs, chained
+
+INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _mix(h):
+    h = (h ^ (h >> 16)) * 0x7FEB352D
+    h = (h ^ (h >> 15)) * 0x446CA68B
+    return h ^ (h >> 16)
+
+
+@triton.jit
+def _load(row, ids, VOCAB: tl.constexpr):
+    return tl.load(row + ids, ids < VOCAB, other=-INF).to(tl.float32)
+
+
+@triton.jit
+def _weigh(row, pivot, peak, sharpness, VOCAB: tl.constexpr, LANES: tl.constexpr):
+    """The weight of the logits from `pivot` up, the least of them, and the greatest of the others.
+
+    A logit weighs `2 ** ((logit - peak) * sharpness)`, or 1 if `sharpness` is None.
+    """
+    weight = tl.zeros([LANES], tl.float32)
+    above, below = tl.full([LANES], INF, tl.float32), tl.full([LANES], -INF, tl.float32)
+    for start in tl.range(0, VOCAB, LANES, num_stages=3):
+        x = _load(row, start + tl.arange(0, LANES), VOCAB)
+        kept = x >= pivot
+        weight += tl.where(kept, 1.0 if sharpness is None else tl.exp2((x - peak) * sharpness), 0.0)
+        above, below = (
+            tl.where(kept, tl.minimum(above, x), above),
+            tl.where(kept, below, tl.maximum(below, x)),
+        )
+    return tl.sum(weight), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _cutoff(row, low, peak, target, sharpness, VOCAB: tl.constexpr, LANES: tl.constexpr):
+    """The greatest logit from `low` up at which the weight reaches `target`. Bounds snap to real logits."""
+    high = peak
+    while low < high:
+        pivot = low * 0.5 + high * 0.5
+        pivot = tl.where(pivot > low, pivot, high)
+        weight, above, below = _weigh(row, pivot, peak, sharpness, VOCAB, LANES)
+        low, high = tl.where(weight >= target, above, low), tl.where(weight >= target, high, below)
+    return low
+
+
+@triton.jit
+def sample_kernel(draws, logits, settings, VOCAB: tl.constexpr, LANES: tl.constexpr, CHAINED: tl.constexpr):
+    """One program a row. Each filter is a floor under the logits; Gumbel noise then picks among the rest."""
+    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
+    settings += tl.program_id(0) * 8
+    temperature = tl.load(settings).to(tl.float32, bitcast=True)
+    lanes = tl.arange(0, LANES)
+    await_inputs(CHAINED)
+
+    best, best_ids = tl.full([LANES], -INF, tl.float32), lanes
+    for start in tl.range(0, VOCAB, LANES, num_stages=4):
+        x = _load(row, start + lanes, VOCAB)
+        best, best_ids = tl.maximum(best, x), tl.where(x > best, start + lanes, best_ids)
+
+    peak = tl.max(best)
+    if temperature > 0:
+        top_p = tl.load(settings + 1).to(tl.float32, bitcast=True)
+        min_p = tl.load(settings + 2).to(tl.float32, bitcast=True)
+        top_k = tl.load(settings + 3)
+        sharpness = LOG2_E / temperature
+        floor = peak - 40 / sharpness  # No draw of the noise lifts anything below this to the top.
+        if top_k > 0:
+            # If k lanes' maxima reach a value, so do k logits: a close lower bound, with no pass over the row.
+            high = peak
+            for _ in range(12):
+                pivot = floor * 0.5 + high * 0.5
+                enough = tl.sum((best >= pivot).to(tl.int32)) >= top_k
+                floor, high = tl.where(enough, pivot, floor), tl.where(enough, high, pivot)
+            floor = _cutoff(row, floor, peak, top_k, None, VOCAB, LANES)
+        if top_p < 1:
+            mass, floor, _below = _weigh(row, floor, peak, sharpness, VOCAB, LANES)
+            floor = _cutoff(row, floor, peak, mass * top_p, sharpness, VOCAB, LANES)
+        if min_p > 0:
+            floor = tl.maximum(floor, peak + tl.log2(min_p) / sharpness)
+
+        seed_low, seed_high = tl.load(settings + 4).to(tl.uint32), tl.load(settings + 5).to(tl.uint32)
+        stream = _mix(seed_low ^ _mix(tl.load(settings + 6).to(tl.uint32) + seed_high))
+        best = tl.full([LANES], -INF, tl.float32)
+        for start in tl.range(0, VOCAB, LANES, num_stages=3):
+            x = _load(row, start + lanes, VOCAB)
+            bits = _mix(_mix((start + lanes).to(tl.uint32) + stream) ^ seed_high)
+            uniform = ((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)
+            x = tl.where(x >= floor, (x - peak) * sharpness - tl.log2(-tl.log(uniform)), -INF)
+            best, best_ids = tl.maximum(best, x), tl.where(x > best, start + lanes, best_ids)
+
+    token = tl.min(tl.where(best == tl.max(best), best_ids, VOCAB - 1))
+    logprob = tl.zeros([], tl.float32)
+    if tl.load(settings + 7) != 0:
+        total, _least, _rest = _weigh(row, -INF, peak, LOG2_E, VOCAB, LANES)
+        logprob = tl.load(row + token).to(tl.float32) - peak - tl.log(total)
+    tl.store(draws + tl.program_id(0) * 2, token)
+    tl.store(draws + tl.program_id(0) * 2 + 1, logprob.to(tl.int32, bitcast=True))
+
+
+def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+    """See `llmctl.runtime.executor.sampler.sample`, which this matches token for token."""
+    rows, vocab = logits.shape
+    draws = settings.new_empty((rows, 2))
+    lanes = min(4096, triton.next_power_of_2(vocab))
+    sample_kernel[(rows,)](draws, logits, settings, vocab, lanes, num_warps=16, **chained(logits.device))
+    return draws

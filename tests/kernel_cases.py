@@ -1,0 +1,64 @@
+"""Random inputs for the kernels, shared by the interpreter's tests, the GPU's, and the tuner."""
+
+import numpy as np
+import torch
+
+from llmctl.runtime.executor.sampler import settings_for
+from llmctl.runtime.fp8 import FP8, narrow
+from llmctl.runtime.plugins.paged_attention import AttentionState
+
+
+def relative_error(got, expected):
+    return ((got.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def random_tensor(shape, dtype, device, std=1.0):
+    values = (
+        torch.randn(shape, device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16) * std
+    )
+    return narrow(values, 1.0 if dtype == FP8 else None, dtype)
+
+
+def attention_case(op, decodes, chunks, *, span, page=64, dtype, cache_dtype, device):
+    """A step with decodes of the given lengths and `(cached, new)` chunks, over shuffled blocks."""
+    sequences = [(length - 1, 1) for length in decodes] + list(chunks)
+    sizes = [-(-(cached + new) // page) for cached, new in sequences]
+    tables = np.cumsum([0, *sizes])
+    blocks = np.random.default_rng(0).permutation(tables[-1])
+    positions, slots, spans = [], [], []
+    for index, (cached, new) in enumerate(sequences):
+        first, places = len(positions), np.arange(cached, cached + new)
+        if index >= len(decodes):
+            spans += [(first + at, min(span, new - at), first, tables[index]) for at in range(0, new, span)]
+        positions += places.tolist()
+        slots += (blocks[tables[index] + places // page] * page + places % page).tolist()
+    spans.sort(key=lambda span: -positions[span[0]])
+    angles = torch.rand(max(positions) + 1, op.head_dim // 2, device=device) * 6.28
+
+    def ints(values):
+        return torch.tensor(np.array(values), dtype=torch.int32, device=device)
+
+    state = AttentionState(
+        cache=random_tensor((tables[-1], op.num_kv_heads, 2, page, op.head_dim), cache_dtype, device),
+        rope=torch.cat([angles.cos(), angles.sin()], dim=1),
+        positions=ints(positions),
+        slots=ints(slots),
+        blocks=ints(blocks),
+        decodes=ints(tables[: len(decodes)]),
+        spans=ints(spans).view(-1, 4),
+        workspace=torch.full((2**22,), torch.nan, device=device),
+        qk_norm=torch.rand(2, op.head_dim, device=device) + 0.5 if op.qk_norm_eps else None,
+    )
+    width = (op.num_heads + 2 * op.num_kv_heads) * op.head_dim
+    return random_tensor((len(positions), width), dtype, device), state
+
+
+def poisoned_output(op, qkv):
+    width, dtype = op.output(qkv.shape[1], qkv.dtype)
+    return torch.full((len(qkv), width), torch.nan, device=qkv.device).to(dtype)
+
+
+def sampling_settings(params, vocab_size, device):
+    rows = np.stack([settings_for(p, 2**63 + 977 * row, vocab_size) for row, p in enumerate(params)])
+    rows["position"] = np.arange(len(rows))
+    return torch.from_numpy(rows.view(np.int32).reshape(-1, 8)).to(device)

@@ -1,0 +1,123 @@
+"""Each Triton kernel against its plain reference: in the interpreter on a CPU, compiled on a GPU."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from llmctl.runtime.backends import plain_ops
+from llmctl.runtime.executor.sampler import sample_reference
+from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.kernels import tuning
+from llmctl.runtime.kernels.activation import swiglu
+from llmctl.runtime.kernels.linear import linear
+from llmctl.runtime.kernels.norm import add_norm
+from llmctl.runtime.kernels.sampling import sample
+from llmctl.runtime.plugins.paged_attention import PagedAttention
+from llmctl.runtime.request import SamplingParams
+from tests.interpreter import mend_interpreter
+from tests.kernel_cases import (
+    attention_case,
+    poisoned_output,
+    random_tensor,
+    relative_error,
+    sampling_settings,
+)
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+F32, F16 = torch.float32, torch.float16
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    torch.manual_seed(0)
+    if DEVICE == "cpu":
+        mend_interpreter(monkeypatch)
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "scale", "limit"), [(F32, None, 1e-6), (F16, None, 1e-3), (F32, 0.004, 1e-3)]
+)
+def test_add_norm(first, dtype, scale, limit):
+    x, residual, weight = (random_tensor(shape, dtype, DEVICE) for shape in [(5, 576), (5, 576), (576,)])
+    x = None if first else x
+    expected = plain_ops.add_norm(x, residual, weight, 1e-5, scale)
+    for got, wanted in zip(add_norm(x, residual.clone(), weight, 1e-5, scale), expected, strict=True):
+        assert got.dtype == wanted.dtype
+        assert relative_error(got, wanted) < limit
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "limit"), [(F32, None, 1e-6), (F16, None, 1e-3), (F32, 0.01, 1e-3)]
+)
+def test_swiglu(dtype, scale, limit):
+    x = random_tensor((3, 2 * 2500), dtype, DEVICE)
+    assert relative_error(swiglu(x, (1.0, 3.0), scale), plain_ops.swiglu(x, (1.0, 3.0), scale)) < limit
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "cache_dtype", "limit"),
+    [
+        (PagedAttention(0, 4, 2, 16, q_gain=2.0, v_gain=3.0), F32, F32, 1e-5),
+        (PagedAttention(0, 6, 2, 24, window=21, qk_norm_eps=1e-6, k_gain=2.0), F32, F32, 1e-5),
+        (PagedAttention(0, 2, 2, 32), F16, F16, 3e-3),
+        (PagedAttention(0, 3, 1, 64, k_scale=0.5, v_scale=0.25), F16, FP8, 5e-3),
+        (PagedAttention(0, 4, 1, 32, window=40, k_scale=0.5, output_scale=0.01), F32, FP8, 1e-2),
+    ],
+)
+@pytest.mark.parametrize("decodes", [[1, 33], [1, 16, 17, 90, 5, 64, 65, 7, 31]], ids=["split", "whole"])
+def test_paged_attention(op, dtype, cache_dtype, limit, decodes):
+    span = tuning.prefill_tiles(torch.device(DEVICE), dtype, op.head_dim).rows // (
+        op.num_heads // op.num_kv_heads
+    )
+    chunks = [(0, 70), (37, 45), (16, 2)] if len(decodes) == 2 else []
+    qkv, state = attention_case(
+        op, decodes, chunks, span=span, page=16, dtype=dtype, cache_dtype=cache_dtype, device=DEVICE
+    )
+    expected, got = poisoned_output(op, qkv), poisoned_output(op, qkv)
+    plain = state._replace(cache=state.cache.clone())
+    op.reference(expected, qkv, *plain)
+    op.kernel(got, qkv, *state)
+    assert relative_error(state.cache, plain.cache) < limit
+    assert relative_error(got, expected) < limit
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("dtype", [F16, FP8])
+@pytest.mark.parametrize(
+    ("count", "tiles"),
+    [
+        (3, tuning.LinearTiles(16, 32, 64, 4, 2)),
+        (150, tuning.LinearTiles(64, 64, 64, 4, 2, band=2, resident=1)),
+    ],
+)
+def test_linear(gated, dtype, count, tiles):
+    x, weight = random_tensor((count, 128), dtype, DEVICE), random_tensor((192, 128), dtype, DEVICE)
+    product = x.float() @ weight.float().T
+    scales = (0.1, 0.3) if gated else (0.1,)
+    expected = plain_ops.swiglu(product, scales, None) if gated else product * 0.1
+    assert relative_error(linear(x, weight, scales, F16, tiles), expected) < 2e-3
+
+
+@pytest.mark.parametrize(("vocab", "dtype"), [(50, F32), (5000, F16)])
+def test_sampling_matches_token_for_token(vocab, dtype):
+    options = [
+        {},
+        {"temperature": 0.7},
+        {"top_k": 1},
+        {"top_k": 7},
+        {"top_p": 0.6},
+        {"top_p": 1e-9},
+        {"top_k": 20, "top_p": 0.8, "temperature": 3.0},
+        {"min_p": 0.2, "temperature": 2.0},
+        {"top_k": 4500},
+    ]
+    params = [SamplingParams(**option, logprobs=True) for option in options * 3]
+    logits = random_tensor((len(params), vocab), dtype, DEVICE, 2.0)
+    logits[:, 3] = -torch.inf
+    logits[0, [9, 30]] = 50  # A tie goes to the first.
+    settings = sampling_settings(params, vocab, DEVICE)
+    got, expected = sample(logits, settings), sample_reference(logits, settings)
+    assert got[:, 0].tolist() == expected[:, 0].tolist()
+    torch.testing.assert_close(got.view(F32)[:, 1], expected.view(F32)[:, 1], atol=1e-4, rtol=1e-5)
