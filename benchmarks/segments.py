@@ -143,7 +143,7 @@ def random_model(folder: Path, shape: dict[str, int], segments: int = SEGMENTS) 
 
 def whole_segments(model: Model, ops: type[SegmentOps]) -> list[Graph]:
     graphs: list[Graph] = []
-    model = replace(model, head=list(model.layers)[0].out)  # So that variants meet only FP8 products.
+    model = replace(model, head=next(iter(model.layers)).out)  # So that variants meet only FP8 products.
     ops(DTYPE, graphs.append).record(model)
     return graphs[1:-1]
 
@@ -278,9 +278,8 @@ def print_table(results: Sequence[dict[str, Any]]) -> None:
                 times = "".join(f"{row['ms']:8.1f}" for row in rows)
                 firsts = " ".join(f"{row['first_run_s']:.2f}" for row in rows)
                 errors = "/".join(f"{row['error']:.1%}" for row in rows)
-                print(
-                    f"{result['variant']:29}{kernels:12}{times:24}  {errors}  {rows[0]['load_s']:.1f}  {firsts}"
-                )
+                notes = f"{errors}  {rows[0]['load_s']:.1f}  {firsts}"
+                print(f"{result['variant']:29}{kernels:12}{times:24}  {notes}")
         if result["failure"]:
             print(f"{result['variant']:29}{result['failure']}")
 

@@ -15,15 +15,17 @@ from llmctl.runtime import machine, store
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.files import read_json
+from llmctl.runtime.hub import model_files
 from llmctl.runtime.limits import Limits
+from llmctl.runtime.machine import RTX
 from llmctl.runtime.manifest import CHECKPOINT, FORMAT_VERSION, FileEntry, Manifest
 from llmctl.runtime.progress import progress
+from llmctl.runtime.user_plugins import plugin_files, with_plugins
 
 logger = logging.getLogger(__name__)
 
 GRAPH_VERSION = 1
 """Raised when the same checkpoint would give other plans, so that cached engines are built again."""
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*chat_templates/*.jinja")
 PACKAGES = ("llmctl", "torch", "onnx", "transformers", "nvidia-modelopt")
 
 
@@ -35,13 +37,14 @@ def build_key(recipe: Recipe) -> dict[str, Any]:
         "build": recipe.build.to_dict(),
         "dtype": recipe.dtype,
         "trust_remote_code": recipe.trust_remote_code,
+        "plugins": list(plugin_files().values()) if recipe.build.plugins else [],
         "plans": None if isinstance(toolchain, str) else vars(toolchain),
     }
 
 
 def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
     """Make `output` an engine of the checkpoint folder. An earlier one stays until this one is whole."""
-    source = Checkpoint.open(checkpoint)
+    source = with_plugins(Checkpoint.open(checkpoint), recipe.build.plugins)
     check_targets(recipe, fp8=source.algo == "fp8")
     recipe = recipe.model_copy(deep=True)
     recipe.build.max_seq_len = Limits.resolve(source.config, recipe.build).max_seq_len
@@ -56,7 +59,7 @@ def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
             logger.info("Building %s plans with %s", spec.dtype, spec)
             versions[spec.library] = spec.version
             job = {"folder": str(folder), "recipe": recipe.to_dict(), "plans": spec.model_dump()}
-            with progress("Compiling plans", source.config.num_layers + 2) as advance:
+            with progress("Compiling and probing", _count_plans(source, spec.library) + 1) as advance:
                 try:
                     run_worker(job, advance)
                 except InputError as error:  # It names the copy, which is about to go.
@@ -89,14 +92,18 @@ def copy_engine(engine: Engine, output: Path) -> Engine:
     return Engine.open(output)
 
 
+def _count_plans(source: Checkpoint, library: str) -> int:
+    if library != RTX:
+        return 1
+    return source.config.num_layers + len({layer for layer, _ in source.plugins}) + 1
+
+
 def _copy_checkpoint(source: Checkpoint, target: Path, *, with_code: bool) -> None:
     """Copy, never link: an engine must not change when the model's files do."""
-    patterns = (*SMALL_FILES, "*.py") if with_code else SMALL_FILES
-    small = {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()}
-    for path in (*small, *source.weight_files()):
-        copy = target / path.relative_to(source.folder)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
+    target.mkdir()
+    for path in model_files(source.folder):
+        if with_code or path.suffix != ".py":
+            shutil.copyfile(path, target / path.name)
 
 
 def _list_files(folder: Path) -> dict[str, FileEntry]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llmctl.builder.graph import Graph
 from llmctl.runtime.backends.choice import RTX_SUPPORTED
 from llmctl.runtime.backends.tensorrt_library import PlanError, load_library
+from llmctl.runtime.backends.tensorrt_plugin import register_plugins
 from llmctl.runtime.machine import RTX
 
 USUAL_TOKENS = 256
@@ -26,6 +27,8 @@ Profile = Mapping[str, Range]
 class Compiler:
     def __init__(self, library: str, targets: Sequence[str]) -> None:
         self._library, self._targets = load_library(library), targets
+        if library != RTX:
+            register_plugins(self._library.trt)
         self._builder = self._library.trt.Builder(self._library.logger)
 
     def compile(self, graph: Graph, profiles: Sequence[Profile], path: Path) -> None:

@@ -9,6 +9,7 @@ import torch
 from onnx import TensorProto, helper
 
 from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.program import Port
 
 OPSET, IR_VERSION = 23, 11
 PLUGIN_DOMAIN = "trt.plugins"
@@ -32,6 +33,9 @@ class Value:
     name: str
     width: int
     dtype: torch.dtype
+
+    def port(self) -> Port:
+        return Port(name=self.name, width=self.width, dtype=str(self.dtype).removeprefix("torch."))
 
 
 class Graph:

@@ -11,7 +11,7 @@ from llmctl.builder.graph import Graph, Value
 from llmctl.runtime.models.decoder import decode
 from llmctl.runtime.models.weights import Model
 from llmctl.runtime.plugins.base import Plugin
-from llmctl.runtime.program import LOGITS, Port, RunPlan, RunPlugin, SelectRows, Step
+from llmctl.runtime.program import LOGITS, RunPlan, RunPlugin, SelectRows, Step
 
 
 class SegmentOps(DenseOps):
@@ -50,14 +50,14 @@ class SegmentOps(DenseOps):
         self._cut()
         y = self._new_value(*plugin.output(x.width, x.dtype))
         self._steps.append(
-            RunPlugin(plugin=plugin.name, fields=asdict(plugin), input=x.name, output=_port(y))
+            RunPlugin(plugin=plugin.name, fields=asdict(plugin), input=x.name, output=y.port())
         )
         return y
 
     def sampled(self, x: Value) -> Value:
         self._cut()
         y = self._new_value(x.width, x.dtype)
-        self._steps.append(SelectRows(input=x.name, output=_port(y)))
+        self._steps.append(SelectRows(input=x.name, output=y.port()))
         return y
 
     def _new_value(self, width: int, dtype: torch.dtype) -> Value:
@@ -69,11 +69,7 @@ class SegmentOps(DenseOps):
             return
         for value, name in self._unused.items():
             graph.output(value.name, name, value.dtype, [TOKENS, value.width])
-        outputs = [_port(value) for value in self._unused]
+        outputs = [value.port() for value in self._unused]
         self._steps.append(RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=outputs))
         self.graph, self._unused = next(self._graphs), {}
         self._emit(graph)
-
-
-def _port(value: Value) -> Port:
-    return Port(name=value.name, width=value.width, dtype=str(value.dtype).removeprefix("torch."))

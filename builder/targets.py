@@ -7,7 +7,7 @@ from llmctl.recipes.schema import Recipe
 from llmctl.runtime import machine
 from llmctl.runtime.backends.choice import RTX_SUPPORTED, supported
 from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.machine import RTX
+from llmctl.runtime.machine import FULL, RTX
 from llmctl.runtime.manifest import PlanSpec
 
 DEFAULT_TARGET = "sm89"
@@ -30,11 +30,22 @@ def choose_toolchain(recipe: Recipe) -> Toolchain | str:
     targets = tuple(named or [gpu.target if gpu else DEFAULT_TARGET])
     local = gpu is not None and targets == (gpu.target,)
     required = recipe.backend == "tensorrt" or named is not None
-    library = RTX
+    library: str = recipe.build.library
+    if library == "auto":
+        library = FULL if local and machine.version_of(FULL) else RTX
+    else:
+        required = True
+    if library == FULL and not local:
+        raise InputError(
+            f"build.library: {FULL} builds only for the GPU of the machine that it runs on, and here that is "
+            f"{gpu or 'none'}; build on {targets[0]} itself, or use {RTX}"
+        )
     version = machine.version_of(library)
     if version is None:
         if required:
-            raise InputError("plans need TensorRT, which is not installed; run `pip install tensorrt-rtx`")
+            raise InputError(
+                f"plans need {library}, which is not installed; run `{machine.INSTALL[library]}`"
+            )
         return "TensorRT is not installed"
     if gpu and not required and not supported(library, gpu):
         return f"NVIDIA does not support {library} on {gpu}; `--backend tensorrt` builds them anyway"

@@ -16,31 +16,40 @@ from llmctl.builder.dense import TOKENS
 from llmctl.builder.graph import Graph
 from llmctl.builder.reference import make_probes
 from llmctl.builder.segments import SegmentOps
+from llmctl.builder.whole import SAMPLES, WholeOps
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.limits import Limits
+from llmctl.runtime.machine import RTX
 from llmctl.runtime.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
-from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.program import Program
+from llmctl.runtime.models.weights import Model, WeightReader
+from llmctl.runtime.program import Program, Step
+from llmctl.runtime.user_plugins import with_plugins
 
 
 def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[[], None]) -> None:
     """Fill the engine folder's plans/ from its checkpoint."""
-    checkpoint, dtype = Checkpoint.open(folder / CHECKPOINT), getattr(torch, spec.dtype)
-    limits = Limits.resolve(checkpoint.config, recipe.build)
-    most = limits.max_num_tokens
+    checkpoint = with_plugins(Checkpoint.open(folder / CHECKPOINT), recipe.build.plugins)
+    dtype, limits = getattr(torch, spec.dtype), Limits.resolve(checkpoint.config, recipe.build)
+    rows = Range(1, min(USUAL_TOKENS, limits.max_num_tokens), limits.max_num_tokens)
     compiler = Compiler(spec.library, spec.targets)
     (folder / PLANS).mkdir()
 
-    def compile_segment(graph: Graph) -> None:
-        profile = {TOKENS: Range(1, min(USUAL_TOKENS, most), most)}
-        compiler.compile(graph, [profile], folder / PLANS / f"{graph.name}.plan")
+    def compile_graph(graph: Graph) -> None:
+        compiler.compile(graph, [{TOKENS: rows, SAMPLES: rows}], folder / PLANS / f"{graph.name}.plan")
         advance()
 
-    model = WeightReader(checkpoint, dtype, torch.device("cpu")).model()
-    Program(max_rows=most, steps=SegmentOps(dtype, compile_segment).record(model)).write(folder)
-    del model
+    def record(model: Model) -> list[Step]:
+        if spec.library == RTX:
+            return SegmentOps(dtype, compile_graph).record(model)
+        ops = WholeOps(dtype)
+        step = ops.record(model)
+        compile_graph(ops.graph)
+        return [step]
+
+    steps = record(WeightReader(checkpoint, dtype, torch.device("cpu")).model())
+    Program(max_rows=rows.most, steps=steps).write(folder)
     make_probes(checkpoint, dtype, limits, recipe.trust_remote_code).write(folder / PROBES)
     advance()
 

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, field_validator
 
 from llmctl.recipes.section import Section
 
@@ -23,6 +23,17 @@ GPU_NAMES = {
 }
 
 
+class PluginUse(Section):
+    """A plugin of the user's own, applied to the output of a layer's MLP."""
+
+    name: str
+    """The plugin's name. LLMCTL_PLUGINS lists the files that define plugins."""
+    layers: list[NonNegativeInt] | None = Field(None, min_length=1)
+    """The layers that get it, counted from 0. Default: all."""
+    fields: dict[str, int | FiniteFloat] = Field(default_factory=dict)
+    """The values of its fields."""
+
+
 class BuildConfig(Section):
     """The limits and the GPUs that an engine is built for."""
 
@@ -40,6 +51,10 @@ class BuildConfig(Section):
     """Tensor parallelism is not supported yet."""
     targets: list[str] | None = Field(None, min_length=1)
     """The GPUs to build plans for, such as `sm89` or `rtx5090`. Default: this machine's, else `sm89`."""
+    library: Literal["auto", "tensorrt", "tensorrt-rtx"] = "auto"
+    """What compiles plans. `auto` is full TensorRT where it is installed and can, else TensorRT-RTX."""
+    plugins: list[PluginUse] = Field(default_factory=list)
+    """Plugins of your own to add to the model."""
 
     @field_validator("targets")
     @classmethod

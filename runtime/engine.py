@@ -15,6 +15,7 @@ from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.limits import Limits
 from llmctl.runtime.manifest import CHECKPOINT, PLANS, Manifest
 from llmctl.runtime.store import file_digest
+from llmctl.runtime.user_plugins import with_plugins
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.executor import Executor
@@ -46,7 +47,15 @@ class Engine:
             if (size := path.stat().st_size) != entry.size:
                 how = "truncated" if size < entry.size else "altered"
                 raise _damaged(folder, name, f"is {how}: it has {size:,} bytes, not {entry.size:,}")
-        return cls(folder, manifest, Checkpoint.open(folder / CHECKPOINT))
+        for part in (CHECKPOINT, PLANS) if check_plans else (CHECKPOINT,):
+            for path in (folder / part).glob("[!._]*"):
+                if (name := f"{part}/{path.name}") not in manifest.files:
+                    raise InputError(f"{folder / name} is not in the manifest; remove it, or build again")
+        try:
+            return cls(folder, manifest, Checkpoint.open(folder / CHECKPOINT))
+        except InputError:
+            _verify(folder, manifest, CHECKPOINT)  # Damage is the likelier cause, and the clearer message.
+            raise
 
     @property
     def recipe(self) -> Recipe:
@@ -59,16 +68,12 @@ class Engine:
 
     def verify(self, under: str = "") -> None:
         """Compare the files whose paths start with `under` with their digests."""
-        names = [name for name in self.manifest.files if name.startswith(under)]
-        with ThreadPoolExecutor() as pool:
-            digests = list(pool.map(file_digest, (self.folder / name for name in names)))
-        for name, digest in zip(names, digests, strict=True):
-            if digest != self.manifest.files[name].sha256:
-                raise _damaged(self.folder, name, "is altered: its digest is not the manifest's")
+        _verify(self.folder, self.manifest, under)
 
     def start(self, recipe: Recipe | None = None) -> "Executor":
         """Load the engine. `recipe` may choose the back end and the `runtime` keys, and lower the limits."""
         recipe = self._within_limits(recipe or self.recipe)
+        checkpoint = with_plugins(self.checkpoint, self.manifest.recipe.build.plugins)
 
         from llmctl.runtime.backends.tensorrt_start import tensorrt_factory
         from llmctl.runtime.device import default_device
@@ -79,11 +84,9 @@ class Engine:
         choice = choose_backend(recipe.backend, plans, gpu, recipe.dtype, self.rebuild_command)
         logger.info("Back end: %s, because %s", choice.backend, choice.reason)
         if choice.backend == "torch" or plans is None or gpu is None:
-            return start_executor(self.checkpoint, recipe, device=device)
+            return start_executor(checkpoint, recipe, device=device)
         factory = tensorrt_factory(self, plans, gpu, may_fall_back=recipe.backend == "auto")
-        return start_executor(
-            self.checkpoint, recipe.model_copy(update={"dtype": plans.dtype}), factory, device
-        )
+        return start_executor(checkpoint, recipe.model_copy(update={"dtype": plans.dtype}), factory, device)
 
     def _within_limits(self, recipe: Recipe) -> Recipe:
         config, built = self.checkpoint.config, self.manifest.recipe.build
@@ -97,6 +100,15 @@ class Engine:
         build = recipe.build.model_copy(update={"max_seq_len": recipe.build.max_seq_len or built.max_seq_len})
         Limits.resolve(config, build, recipe.runtime)
         return recipe.model_copy(update={"build": build})
+
+
+def _verify(folder: Path, manifest: Manifest, under: str) -> None:
+    names = [name for name in manifest.files if name.startswith(under)]
+    with ThreadPoolExecutor() as pool:
+        digests = list(pool.map(file_digest, (folder / name for name in names)))
+    for name, digest in zip(names, digests, strict=True):
+        if digest != manifest.files[name].sha256:
+            raise _damaged(folder, name, "is altered: its digest is not the manifest's")
 
 
 def _rebuild_command(folder: Path) -> str:

@@ -7,6 +7,7 @@ from functools import cache
 from importlib import metadata
 
 RTX, FULL = "tensorrt-rtx", "tensorrt"
+INSTALL = {RTX: "pip install 'tensorrt-rtx>=1.5,<1.7'", FULL: "pip install 'tensorrt>=10.13,<12'"}
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # From the driver's CUdevice_attribute.
 

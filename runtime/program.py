@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from llmctl.runtime.manifest import PROGRAM
 
 TOKEN_IDS = "token_ids"
+SAMPLE_ROWS = "sample_rows"
 EMBEDDING = "embedding"
 """The table is an input of the plans that read it, so that a tied head needs no second copy."""
 LOGITS = "logits"

@@ -8,10 +8,20 @@ import torch
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.base import Setup
+from llmctl.runtime.backends.tensorrt_plugin import step_state
 from llmctl.runtime.models.tensors import open_tensors
 from llmctl.runtime.plugins import paged_attention  # noqa: F401  (Importing it registers it.)
 from llmctl.runtime.plugins.base import PLUGINS, Plugin
-from llmctl.runtime.program import EMBEDDING, LOGITS, TOKEN_IDS, Port, Program, RunPlan, RunPlugin
+from llmctl.runtime.program import (
+    EMBEDDING,
+    LOGITS,
+    SAMPLE_ROWS,
+    TOKEN_IDS,
+    Port,
+    Program,
+    RunPlan,
+    RunPlugin,
+)
 
 
 class PlanRunner(Protocol):
@@ -48,8 +58,11 @@ class TensorRTBackend:
             "model.embed_tokens.weight", (config.vocab_size, config.hidden_size)
         )
         self._embedding = table.to(setup.dtype, copy=True)
-        # The step's own ids may be a slice of a larger buffer, neither aligned nor long enough.
-        self._token_ids = torch.zeros(program.max_rows, dtype=torch.int32, device=setup.device)
+        # The step's own vectors may be slices of a larger buffer, neither aligned nor long enough.
+        self._vectors = {
+            name: torch.zeros(program.max_rows, dtype=torch.int32, device=setup.device)
+            for name in (TOKEN_IDS, SAMPLE_ROWS)
+        }
         self._plugins = {
             step.output.name: _plugin(step) for step in program.steps if isinstance(step, RunPlugin)
         }
@@ -57,7 +70,7 @@ class TensorRTBackend:
         self.weight_bytes = plans.weight_bytes + self._embedding.nbytes
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        with self._plans.stream():
+        with self._plans.stream(), step_state(state):
             logits = self._run(state)
         sizes = (self._padded(len(state[TOKEN_IDS])), self._padded(len(logits)))
         if (self._pad or not self._seen) and sizes not in self._seen:
@@ -66,15 +79,20 @@ class TensorRTBackend:
         return logits
 
     def _run(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        rows, sample_rows = len(state[TOKEN_IDS]), state["sample_rows"]
-        self._token_ids[:rows].copy_(state[TOKEN_IDS])
-        # Each value is used once, and is freed by leaving this table.
-        values = {TOKEN_IDS: self._token_ids[: self._padded(rows)]}
+        rows, sample_rows = len(state[TOKEN_IDS]), state[SAMPLE_ROWS]
+        values: dict[str, torch.Tensor] = {}  # Each is used once, and is freed by leaving this table.
+
+        def take(name: str) -> torch.Tensor:
+            if name in self._vectors:
+                vector, length = self._vectors[name], len(state[name])
+                vector[:length].copy_(state[name])
+                return vector[: self._padded(length)]
+            return self._embedding if name == EMBEDDING else values.pop(name)
+
         for step in self._program.steps:
             if isinstance(step, RunPlan):
-                inputs = {
-                    name: self._embedding if name == EMBEDDING else values.pop(name) for name in step.inputs
-                }
+                inputs = {name: take(name) for name in step.inputs}
+                rows = len(sample_rows) if SAMPLE_ROWS in inputs else rows
                 outputs = {port.name: self._empty(port, rows) for port in step.outputs}
                 self._plans.run(step.plan, inputs, outputs)
                 values.update(outputs)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from llmctl.runtime.backends.tensorrt_library import Library
+from llmctl.runtime.backends.tensorrt_plugin import register_plugins
 from llmctl.runtime.machine import RTX
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ class Plans:
         self._library, self._device, self._specialize = library, device, specialize
         self._cache_file, self._cache, self._saved_bytes = cache_file, None, 0
         self._stream = torch.cuda.Stream(device)
+        if library.name != RTX:
+            register_plugins(library.trt)
         self._runtime = library.trt.Runtime(library.logger)
         self._engines = {file.name: self._load(file) for file in files}
         self._configs: list[Any] = []  # A context does not keep its configuration alive.

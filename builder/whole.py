@@ -1,0 +1,43 @@
+"""The decoder as one graph with its plugins inside, for full TensorRT."""
+
+from dataclasses import asdict
+
+import torch
+
+from llmctl.builder.dense import FLOAT, DenseOps
+from llmctl.builder.graph import PLUGIN_DOMAIN, Graph, Value
+from llmctl.runtime.backends.tensorrt_plugin import NAMESPACE, VERSION
+from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.models.decoder import decode
+from llmctl.runtime.models.weights import Model
+from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.program import LOGITS, SAMPLE_ROWS, RunPlan
+
+SAMPLES = "samples"
+
+
+class WholeOps(DenseOps):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(Graph("model"), dtype)
+
+    def record(self, model: Model) -> RunPlan:
+        logits, graph = decode(self, model), self.graph
+        graph.output(LOGITS, logits.name, logits.dtype, [SAMPLES, logits.width])
+        output = Value(LOGITS, logits.width, logits.dtype).port()
+        return RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=[output])
+
+    def plugin(self, plugin: Plugin, x: Value) -> Value:
+        """TensorRT's parser looks an unknown operator up among the plugins, and passes it the attributes."""
+        naming = {"domain": PLUGIN_DOMAIN, "plugin_namespace": NAMESPACE, "plugin_version": VERSION}
+        return Value(
+            self.graph.node(plugin.name, x.name, **naming, **asdict(plugin)), *plugin.output(x.width, x.dtype)
+        )
+
+    def sampled(self, x: Value) -> Value:
+        graph = self.graph
+        graph.inputs[SAMPLE_ROWS] = (torch.int32, [SAMPLES])
+        if x.dtype != FP8:
+            return Value(graph.node("Gather", x.name, SAMPLE_ROWS), x.width, x.dtype)
+        # Gather takes no FP8. With a scale of 1, the way there and back changes nothing.
+        wide = graph.node("DequantizeLinear", x.name, graph.scalar(1.0, FLOAT))
+        return self.narrow(graph.node("Gather", wide, SAMPLE_ROWS), x.width, 1.0)

@@ -1,0 +1,55 @@
+"""`inspect` and `doctor`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from llmctl.cli.options import JsonOption
+
+
+def inspect(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="An engine folder.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Show what an engine is, and verify its files."""
+    from llmctl.runtime.diagnosis import describe_engine
+
+    _show(describe_engine(folder), as_json)
+
+
+def doctor(as_json: JsonOption = False) -> None:
+    """Show this machine's GPU and libraries, and what will work here."""
+    from llmctl.runtime.diagnosis import describe_machine
+
+    report = describe_machine()
+    if not as_json:
+        report["works"] = {
+            task: "yes" if it["ok"] else f"no: {it['reason']}" for task, it in report["works"].items()
+        }
+    _show(report, as_json)
+
+
+def _show(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(Column(style="bold"), Column(overflow="fold"), show_header=False, box=None, pad_edge=False)
+    for key, value in report.items():
+        lines = (
+            [f"{name}: {_text(part)}" for name, part in value.items()]
+            if isinstance(value, dict)
+            else [_text(value)]
+        )
+        table.add_row(key, "\n".join(lines))
+    Console(markup=False, highlight=False).print(table)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_text, value)) or "none"
+    return "none" if value is None else str(value)

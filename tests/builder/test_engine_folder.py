@@ -1,0 +1,202 @@
+"""Building, moving, damaging and rebuilding engine folders."""
+
+import errno
+import hashlib
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from llmctl.builder import build_engine, child, copy_engine, rebuild_engine
+from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.diagnosis import describe_engine
+from llmctl.runtime.engine import Engine
+from llmctl.runtime.request import SamplingParams
+from tests.engine_cases import PROMPTS, recipe_for
+from tests.tiny_models import reference_greedy, reference_model
+
+pytest.importorskip("tensorrt_rtx")
+
+PLAN, WEIGHTS = "plans/segment_001.plan", "checkpoint/model.safetensors"
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip_last_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def edit_manifest(engine, change):
+    path = engine.folder / "manifest.json"
+    values = json.loads(path.read_text())
+    change(values)
+    path.write_text(json.dumps(values))
+
+
+def test_the_manifest_describes_every_file(engine):
+    manifest = json.loads((engine.folder / "manifest.json").read_text())
+    files = {path.as_posix(): data for path, data in contents(engine.folder).items() if len(path.parts) > 1}
+    assert {name: entry["sha256"] for name, entry in manifest["files"].items()} == {
+        name: hashlib.sha256(data).hexdigest() for name, data in files.items()
+    }
+    assert {PLAN, WEIGHTS, "checkpoint/tokenizer.json"} <= set(files)
+    assert (manifest["format_version"], manifest["targets"]) == (1, ["sm89"])
+    assert manifest["versions"]["tensorrt-rtx"] == manifest["plans"]["version"]
+    assert manifest["recipe"]["build"]["max_num_tokens"] == 128
+
+
+def test_an_engine_outlives_its_model_and_can_be_moved(tiny_llama, tmp_path):
+    source = shutil.copytree(tiny_llama, tmp_path / "model")
+    (source / "calibration.json").write_text('{"dataset": "self"}')
+    (source / "pytorch_model.bin").write_text("a pickle")
+    (source / "modeling.py").write_text("code")
+    build_engine(recipe_for(source, backend="torch", dtype="float32"), source, tmp_path / "built")
+    shutil.rmtree(source)
+    engine = Engine.open((tmp_path / "built").rename(tmp_path / "moved"))
+    assert engine.manifest.calibration == {"dataset": "self"}
+    assert not [name for name in engine.manifest.files if name.endswith((".bin", ".py", ".plan"))]
+    executor = engine.start()
+    request = executor.submit(PROMPTS[0], SamplingParams(max_tokens=4, temperature=0, ignore_eos=True))
+    while executor.has_work:
+        executor.step()
+    assert request.outputs[0].token_ids == reference_greedy(reference_model(tiny_llama), PROMPTS[0], 4)
+
+
+@pytest.mark.parametrize("name", [PLAN, WEIGHTS, "checkpoint/config.json"])
+@pytest.mark.parametrize(
+    ("damage", "word"),
+    [
+        (lambda path: path.unlink(), "missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:100]), "truncated"),
+        (flip_last_byte, "altered"),
+    ],
+)
+def test_a_damaged_file_is_named(name, damage, word, engine):
+    damage(engine.folder / name)
+    with pytest.raises(InputError, match=f"{name} is {word}"):
+        describe_engine(engine.folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["../outside", "plans/../../outside", "/outside", "..\\outside", "C:outside", ""]
+)
+def test_a_manifest_cannot_point_outside(name, engine):
+    edit_manifest(engine, lambda values: values["files"].update({name: values["files"][PLAN]}))
+    with pytest.raises(InputError, match="not a path inside"):
+        Engine.open(engine.folder)
+
+
+def test_a_link_cannot_lead_outside(engine, tmp_path):
+    (engine.folder / PLAN).symlink_to((engine.folder / PLAN).rename(tmp_path / "outside"))
+    with pytest.raises(InputError, match="leads out of"):
+        Engine.open(engine.folder)
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, PLAN])
+def test_a_file_that_the_manifest_does_not_list_is_named(name, engine):
+    edit_manifest(engine, lambda values: values["files"].pop(name))
+    with pytest.raises(InputError, match=f"{name} is not in the manifest"):
+        Engine.open(engine.folder)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"format_version": 2, "recipe": "of a new kind"}, "format_version 2.*upgrade llmctl"),
+        ({"format_version": "1"}, "not an engine's manifest"),
+        ({"files": []}, "manifest.json: files"),
+    ],
+)
+def test_a_manifest_that_is_not_understood_is_refused(values, message, engine):
+    edit_manifest(engine, lambda old: old.update(values))
+    with pytest.raises(InputError, match=message):
+        Engine.open(engine.folder)
+
+
+def test_rebuilding_mends_plans_and_changes_the_target(engine):
+    (engine.folder / PLAN).write_text("cut")
+    weights, recipe = (engine.folder / WEIGHTS).read_bytes(), engine.recipe
+    recipe.build.targets = ["rtx5090"]
+    rebuilt = rebuild_engine(Engine.open(engine.folder, check_plans=False), recipe)
+    rebuilt.verify()
+    assert (rebuilt.folder, rebuilt.manifest.targets) == (engine.folder, ["sm120"])
+    assert (engine.folder / WEIGHTS).read_bytes() == weights
+
+
+def test_rebuilding_blesses_no_altered_checkpoint_and_no_other_model(engine):
+    with pytest.raises(InputError, match="to change `model`"):
+        rebuild_engine(engine, engine.recipe.model_copy(update={"model": "another"}))
+    flip_last_byte(engine.folder / WEIGHTS)
+    with pytest.raises(InputError, match=f"{WEIGHTS} is altered"):
+        rebuild_engine(engine)
+
+
+@pytest.mark.parametrize(
+    ("signal", "words"), [("SIGTERM", "ended by SIGTERM"), ("SIGKILL", "lack of memory")]
+)
+def test_a_crash_is_an_error_with_the_log_and_leaves_the_engine(
+    signal, words, engine, monkeypatch, llmctl_home
+):
+    crash = f"import signal, sys; print('last words', file=sys.stderr); signal.raise_signal(signal.{signal})"
+    monkeypatch.setattr(child, "COMMAND", [sys.executable, "-c", crash])
+    before = contents(engine.folder)
+    with pytest.raises(LlmctlError, match=f"(?s){words}.*last words"):
+        rebuild_engine(engine)
+    assert contents(engine.folder) == before
+    assert [log.read_text() for log in (llmctl_home / "logs").iterdir()] == ["last words\n"]
+    assert not list(engine.folder.parent.glob(".engine*"))
+
+
+def test_a_full_disk_leaves_the_engine(engine, monkeypatch):
+    def full(source, target):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = contents(engine.folder)
+    monkeypatch.setattr(shutil, "copyfile", full)
+    with pytest.raises(LlmctlError, match="No space left"):
+        rebuild_engine(engine)
+    assert contents(engine.folder) == before
+
+
+def test_a_damaged_checkpoint_is_bad_input_under_its_own_name(tiny_llama, tmp_path):
+    source = shutil.copytree(tiny_llama, tmp_path / "model")
+    tensors = load_file(tiny_llama / "model.safetensors")
+    tensors["model.norm.weight"] = torch.full_like(tensors["model.norm.weight"], torch.nan)
+    save_file(tensors, source / "model.safetensors")
+    with pytest.raises(InputError, match=f"{source}/model.safetensors: model.norm.weight holds NaN"):
+        build_engine(recipe_for(source, backend="tensorrt"), source, tmp_path / "engine")
+    assert not (tmp_path / "engine").exists()
+
+
+def test_a_folder_of_the_users_is_not_overwritten(engine, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "thesis.tex").write_text("years")
+    for write in (rebuild_engine, copy_engine):
+        with pytest.raises(InputError, match=r"thesis\.tex"):
+            write(engine, output=tmp_path / "mine")
+    assert [path.name for path in (tmp_path / "mine").iterdir()] == ["thesis.tex"]
+
+
+def test_lower_limits_apply_and_leave_the_engines_own(engine, tmp_path):
+    recipe = engine.recipe
+    recipe.backend, recipe.runtime.max_batch_size = "torch", 2
+    assert engine.start(recipe).setup.limits.max_batch_size == 2
+    for same in (engine, copy_engine(engine, tmp_path / "saved")):
+        assert (same.recipe.build.max_batch_size, same.recipe.runtime.max_batch_size) == (8, None)
+
+
+@pytest.mark.parametrize("section", ["build", "runtime"])
+@pytest.mark.parametrize(
+    ("key", "most"), [("max_batch_size", 8), ("max_num_tokens", 128), ("max_seq_len", 256)]
+)
+def test_higher_limits_are_refused_with_both_values(section, key, most, engine):
+    recipe = engine.recipe
+    setattr(getattr(recipe, section), key, 300)
+    with pytest.raises(InputError, match=f"{section}.{key} is 300.*at most {most}"):
+        engine.start(recipe)

@@ -1,0 +1,96 @@
+"""The check of an engine's plans against its probes, with ONNX Runtime standing in for the plans."""
+
+import logging
+
+import pytest
+import torch
+
+from llmctl.builder.reference import make_probes
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.backends import tensorrt_start
+from llmctl.runtime.backends.tensorrt_library import PlanError
+from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.machine import Gpu
+from llmctl.runtime.probes import Probes
+from tests.engine_cases import FAMILIES, recipe_for, setup_for
+
+stand_in = pytest.importorskip("tests.tensorrt_stand_in")
+
+GPU = Gpu("Some GPU", "sm89", 2**34, "13.0")
+
+
+@pytest.fixture
+def load(engine, monkeypatch, caplog):
+    """Loads the engine's plans. `spoil` may change the graphs that stand in for them."""
+    caplog.set_level(logging.INFO, "llmctl")
+
+    def run(*, spoil=lambda graphs: None, may_fall_back=False, gpu=GPU):
+        caplog.clear()
+        setup, library = setup_for(engine.checkpoint), stand_in.StandInLibrary(monkeypatch, 128)
+        graphs, _ = stand_in.record_segments(setup)
+        spoil(graphs)
+        for graph in graphs:
+            library.models[(engine.folder / "plans" / f"{graph.name}.plan").read_bytes()] = graph.to_onnx()
+        monkeypatch.setattr(tensorrt_start, "load_library", lambda name: library)
+        return tensorrt_start.tensorrt_factory(
+            engine, engine.manifest.plans, gpu, may_fall_back=may_fall_back
+        )(setup)
+
+    return run
+
+
+def scaled(factor):
+    def spoil(graphs):
+        """Plant a wrong scale in one product of one layer."""
+        node = next(node for node in graphs[1].nodes if node.op_type == "DequantizeLinear")
+        graphs[1].weights[node.input[1]] *= factor
+
+    return spoil
+
+
+def test_plans_are_checked_once_for_each_gpu(load, caplog):
+    for gpu, checked in ((GPU, True), (GPU, False), (Gpu("Another", "sm89", 2**34, "13.0"), True)):
+        assert load(gpu=gpu).name == "tensorrt"
+        assert ("First run of these plans" in caplog.text) == checked
+
+
+@pytest.mark.parametrize("factor", [2, 0.5, torch.nan])
+def test_a_wrong_scale_fails_every_time(factor, load):
+    for _ in range(2):
+        with pytest.raises(PlanError, match=r"wrong logits on Some GPU.*llmctl build --engine"):
+            load(spoil=scaled(factor))
+
+
+@pytest.mark.parametrize(("spoil", "words"), [(scaled(2), "wrong logits"), (list.pop, "could not load")])
+def test_auto_moves_to_torch_loudly(spoil, words, load, caplog):
+    assert load(spoil=spoil, may_fall_back=True).name == "torch"
+    (warning,) = [record for record in caplog.records if record.levelno == logging.WARNING]
+    assert words in warning.getMessage()
+
+
+def test_a_plan_altered_after_it_passed_never_reaches_tensorrt(load, engine):
+    load()
+    plan = engine.folder / "plans" / "segment_000.plan"
+    plan.write_bytes(plan.read_bytes()[::-1])
+    with pytest.raises(InputError, match=r"segment_000\.plan is altered"):
+        load()
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_rounding_stays_within_the_tolerance(family, fp8, checkpoints, tmp_path):
+    setup = setup_for(checkpoints(family, fp8), torch.bfloat16)
+    make_probes(setup.checkpoint, torch.float32, setup.limits, False).write(tmp_path / "probes")
+    probes = Probes.read(tmp_path / "probes")
+    assert 0 < probes.error_of(TorchBackend(setup), setup) < probes.tolerance < (0.35 if fp8 else 0.06)
+
+
+@pytest.mark.parametrize("build", [{"max_num_tokens": 1}, {"max_batch_size": 1}, {"max_seq_len": 2}])
+def test_probes_fit_the_smallest_engines(build, checkpoints):
+    checkpoint = setup_for(checkpoints()).checkpoint
+    limits = Limits.resolve(checkpoint.config, recipe_for("m", build).build)
+    probes = make_probes(checkpoint, torch.float32, limits, False)
+    assert 0 < len(probes.logits) == sum(map(len, probes.prompts)) <= limits.max_num_tokens
+    assert len(probes.prompts) <= limits.max_batch_size
+    assert max(map(len, probes.prompts)) <= limits.max_seq_len

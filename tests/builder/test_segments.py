@@ -1,0 +1,146 @@
+"""The recorded segments, run through the `tensorrt` back end with ONNX Runtime standing in for plans."""
+
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llmctl.builder.compiler import Compiler, Range
+from llmctl.builder.segments import SegmentOps
+from llmctl.runtime.backends.tensorrt_backend import padded_rows
+from llmctl.runtime.backends.tensorrt_library import PlanError
+from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.executor.start import start_executor
+from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.probes import logit_error
+from llmctl.runtime.request import SamplingParams
+from tests.engine_cases import FAMILIES, PROMPTS, recipe_for, setup_for, tiny_checkpoint
+from tests.tiny_models import reference_greedy, reference_model
+
+tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
+stand_in = pytest.importorskip("tests.tensorrt_stand_in")
+
+
+def logits_of(backend, setup):
+    return backend.forward(prompt_state(setup, PROMPTS))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_segments_give_the_torch_back_ends_logits(family, fp8, checkpoints, tmp_path, monkeypatch):
+    setup = setup_for(checkpoints(family, fp8))
+    backend, _ = stand_in.stand_in_backend(setup, tmp_path, monkeypatch)
+    logits, expected = logits_of(backend, setup), logits_of(TorchBackend(setup), setup)
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fp8", "limit"),
+    [
+        (torch.float16, False, 0.005),
+        (torch.bfloat16, False, 0.04),
+        (torch.float16, True, 0.1),
+        (torch.bfloat16, True, 0.15),
+    ],
+)
+def test_16_bit_segments_differ_only_by_rounding(dtype, fp8, limit, checkpoints, tmp_path, monkeypatch):
+    setup = setup_for(checkpoints("llama", fp8), dtype)
+    logits = logits_of(stand_in.stand_in_backend(setup, tmp_path, monkeypatch)[0], setup)
+    assert logits.dtype == dtype
+    assert logit_error(logits, logits_of(TorchBackend(setup), setup)) < limit
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_the_executor_on_segments_matches_transformers(pad, checkpoints, tmp_path, monkeypatch):
+    folder, libraries = checkpoints("qwen2"), []
+
+    def make_backend(setup):
+        backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=pad)
+        libraries.append(library)
+        return backend
+
+    recipe, cpu = recipe_for(folder, dtype="float32"), torch.device("cpu")
+    executor = start_executor(setup_for(folder).checkpoint, recipe, make_backend, cpu)
+    prompts = [*PROMPTS, list(range(150))]  # The last is split over two steps.
+    requests = [
+        executor.submit(prompt, SamplingParams(max_tokens=3 + index, temperature=0, ignore_eos=True))
+        for index, prompt in enumerate(prompts)
+    ]
+    while executor.has_work:
+        executor.step()
+    model = reference_model(folder)
+    for index, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
+        assert request.outputs[0].token_ids == reference_greedy(model, prompt, 3 + index)
+    assert len(libraries[0].activations) == 1
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_second_start_compiles_no_kernels(pad, checkpoints, tmp_path, monkeypatch):
+    setup, counts = setup_for(checkpoints()), []
+    (tmp_path / "kernels").write_text("from another GPU")
+    for _ in range(2):
+        backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=pad)
+        for prompts in (PROMPTS, PROMPTS[:1]):
+            backend.forward(prompt_state(setup, prompts))
+        counts.append(len(library.compiled))
+    assert counts == [6 if pad else 3, 0]
+
+
+def test_the_stand_in_has_only_what_tensorrt_has():
+    for name in ("IRuntimeCache", "IRuntimeConfig", "IExecutionContext", "ICudaEngine"):
+        used = {member for member in vars(getattr(stand_in, name)) if not member.startswith("_")}
+        assert used <= set(dir(getattr(tensorrt_rtx, name)))
+
+
+@given(st.integers(1, 20000), st.integers(0, 20000))
+def test_padding_is_bounded_and_settles(rows, room):
+    padded = padded_rows(rows, rows + room)
+    assert rows <= padded <= rows + room
+    assert padded < (2 if rows <= 256 else 1.5) * rows
+    assert padded_rows(padded, rows + room) == padded
+
+
+def test_a_tied_table_is_in_no_plan(checkpoints):
+    graphs, _ = stand_in.record_segments(setup_for(checkpoints("qwen2")))
+    assert ["embedding" in graph.inputs for graph in graphs] == [True, False, True]
+    assert sum(w.numel() for graph in graphs for w in graph.large_weights().values()) == (
+        2 * setup_for(checkpoints("qwen2")).checkpoint.config.layer_parameters
+    )
+
+
+def test_a_segments_weights_are_freed_before_later_layers_are_read(tmp_path):
+    setup, seen, alive = setup_for(tiny_checkpoint(tmp_path, num_hidden_layers=6)), [], []
+
+    def emit(graph):
+        seen.extend(weakref.ref(weight) for weight in graph.large_weights().values())
+        alive.append(sum(weight() is not None for weight in seen))
+
+    SegmentOps(setup.dtype, emit).record(WeightReader(setup.checkpoint, setup.dtype, setup.device).model())
+    assert len(seen) == 25
+    assert max(alive) <= 5
+
+
+@pytest.mark.parametrize(
+    ("family", "fp8", "dtype"),
+    [
+        ("llama", True, torch.bfloat16),
+        ("qwen2", True, torch.float16),
+        ("qwen3", False, torch.bfloat16),
+        ("mistral", False, torch.float16),
+        ("qwen2", False, torch.float32),
+    ],
+)
+def test_tensorrt_compiles_the_segments(family, fp8, dtype, checkpoints, tmp_path):
+    compiler = Compiler("tensorrt-rtx", ["sm89", "sm120"])
+    for graph in stand_in.record_segments(setup_for(checkpoints(family, fp8), dtype))[0]:
+        compiler.compile(graph, [{"tokens": Range(1, 16, 128)}], tmp_path / "plan")
+        assert (tmp_path / "plan").stat().st_size > sum(w.nbytes for w in graph.large_weights().values())
+
+
+def test_a_graph_that_tensorrt_refuses_is_an_error_in_its_words(checkpoints, tmp_path):
+    graph = stand_in.record_segments(setup_for(checkpoints("llama", True)))[0][0]
+    with pytest.raises(PlanError, match=r"could not compile segment_000: .*FP8"):
+        Compiler("tensorrt-rtx", ["sm86"]).compile(graph, [{"tokens": Range(1, 16, 128)}], tmp_path / "plan")

@@ -1,0 +1,160 @@
+"""Real plans on the GPU, for tiny models."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from llmctl.builder import build_engine
+from llmctl.builder.compiler import Compiler
+from llmctl.builder.worker import write_plans
+from llmctl.runtime import machine
+from llmctl.runtime.backends import tensorrt_plugin
+from llmctl.runtime.backends.tensorrt_library import PlanError
+from llmctl.runtime.backends.tensorrt_start import tensorrt_factory
+from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.fp8 import widen
+from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.probes import logit_error
+from llmctl.runtime.request import SamplingParams
+from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint
+from tests.tiny_models import reference_greedy, reference_model
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Builds in this process, which saves a child's start-up for each test."""
+
+    def run(family, fp8, dtype, library="tensorrt-rtx", **options):
+        pytest.importorskip(library.replace("-", "_"))
+        source = tiny_checkpoint(tmp_path / "model", family, fp8=fp8)
+        recipe = recipe_for(source, {"library": library}, backend="tensorrt", dtype=dtype, **options)
+
+        def in_process(job, advance):
+            spec = SimpleNamespace(**job["plans"])
+            write_plans(Path(job["folder"]), recipe, spec, lambda: advance(1))
+
+        monkeypatch.setattr("llmctl.builder.assemble.run_worker", in_process)
+        return build_engine(recipe, source, tmp_path / "engine")
+
+    return run
+
+
+def load(engine):
+    setup = setup_for(engine.checkpoint, getattr(torch, engine.manifest.plans.dtype), "cuda")
+    return tensorrt_factory(engine, engine.manifest.plans, machine.find_gpu(), may_fall_back=False)(
+        setup
+    ), setup
+
+
+def generate(executor, prompts):
+    requests = [
+        executor.submit(prompt, SamplingParams(max_tokens=4 + 3 * index, temperature=0, ignore_eos=True))
+        for index, prompt in enumerate(prompts)
+    ]
+    while executor.has_work:
+        executor.step()
+    return [request.outputs[0].token_ids for request in requests]
+
+
+def test_the_driver_and_torch_see_the_same_gpu():
+    gpu, (major, minor) = machine.find_gpu(), torch.cuda.get_device_capability()
+    assert (gpu.name, gpu.target) == (torch.cuda.get_device_name(), f"sm{major}{minor}")
+
+
+@pytest.mark.parametrize(
+    ("family", "fp8", "dtype", "limit"),
+    [
+        ("llama", True, "bfloat16", 0.2),
+        ("qwen2", True, "float16", 0.15),
+        ("qwen3", False, "bfloat16", 0.04),
+        ("mistral", False, "float16", 0.01),
+    ],
+)
+def test_plans_pass_their_probes_and_give_the_cpus_logits(family, fp8, dtype, limit, build, caplog):
+    caplog.set_level(logging.INFO, "llmctl")
+    engine = build(family, fp8, dtype)
+    backend, setup = load(engine)
+    assert "First run of these plans" in caplog.text
+    cpu = setup_for(engine.checkpoint)
+    expected = TorchBackend(cpu).forward(prompt_state(cpu, PROMPTS))
+    assert logit_error(backend.forward(prompt_state(setup, PROMPTS)), expected) < limit
+
+
+@pytest.mark.parametrize("library", ["tensorrt-rtx", "tensorrt"])
+def test_graphs_and_eager_steps_give_the_tokens_of_transformers(library, build, tmp_path):
+    """With `tensorrt` this is the single plan with its plugins inside."""
+    executor = build("llama", False, "float32", library).start()
+    assert executor.backend_name == "tensorrt"
+    model, prompts = reference_model(tmp_path / "model"), [*PROMPTS, list(range(150)), [9] * 5]
+    expected = [reference_greedy(model, prompt, 4 + 3 * index) for index, prompt in enumerate(prompts)]
+    for _ in range(2):  # The second round replays graphs after eager steps of other sizes.
+        assert generate(executor, prompts) == expected
+    executor.close()
+
+
+def test_a_wrong_scale_in_a_real_plan_is_caught(build, monkeypatch):
+    compile_graph = Compiler.compile
+
+    def miscompile(self, graph, *args):
+        if graph.name == "segment_001":
+            node = next(node for node in graph.nodes if node.op_type == "DequantizeLinear")
+            graph.weights[node.input[1]] *= 2
+        compile_graph(self, graph, *args)
+
+    monkeypatch.setattr(Compiler, "compile", miscompile)
+    with pytest.raises(PlanError, match="wrong logits"):
+        load(build("llama", True, "bfloat16"))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_enqueue_works_on_raw_pointers_inside_a_cuda_graph(fp8, tmp_path):
+    """A capture fails on any host wait. TensorRT-RTX has the plugin classes, though no plugin layer."""
+    trt = pytest.importorskip("tensorrt" if machine.version_of("tensorrt") else "tensorrt_rtx")
+    setup = setup_for(tiny_checkpoint(tmp_path, fp8=fp8), torch.bfloat16, "cuda")
+    plugin = next(iter(WeightReader(setup.checkpoint, setup.dtype, setup.device).model().layers)).attention
+    plugin = replace(plugin, q_gain=1.0, k_gain=1.0, v_gain=1.0)
+    state, expected_state = prompt_state(setup, PROMPTS), prompt_state(setup, PROMPTS)
+    source = torch.randn(sum(map(len, PROMPTS)), 128, generator=torch.Generator().manual_seed(0))
+    source = source.to("cuda", setup.dtype)
+    width, dtype = plugin.output(128, setup.dtype)
+    x, (out, expected) = (
+        source.clone(),
+        (source.new_empty((len(source), width), dtype=dtype) for _ in range(2)),
+    )
+    for step in (state, expected_state):
+        step["cache.0"].view(torch.uint8).zero_()
+    plugin.reference(expected, source, *(expected_state[name] for name in plugin.state))
+    binding, names = (
+        tensorrt_plugin._binding(trt)(plugin),
+        {v: k for k, v in tensorrt_plugin.TORCH_TYPES.items()},
+    )
+
+    def enqueue():
+        descs = [
+            [SimpleNamespace(dims=trt.Dims(t.shape), type=getattr(trt.DataType, names[t.dtype]))]
+            for t in (x, out)
+        ]
+        with tensorrt_plugin.step_state(state):
+            binding.enqueue(
+                *descs, [x.data_ptr()], [out.data_ptr()], 0, torch.cuda.current_stream().cuda_stream
+            )
+
+    enqueue()
+    allocations, graph = torch.cuda.memory_stats()["allocation.all.allocated"], torch.cuda.CUDAGraph()
+    enqueue()
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+    with torch.cuda.graph(graph):
+        enqueue()
+    x.copy_(source)
+    for tensor in (out, state["cache.0"]):
+        tensor.view(torch.uint8).zero_()
+    graph.replay()
+    for got, want in ((out, expected), (state["cache.0"], expected_state["cache.0"])):
+        assert (widen(got) - widen(want)).norm() < (0.08 if fp8 else 0.02) * widen(want).norm()
