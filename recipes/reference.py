@@ -25,7 +25,13 @@ def _tables(section: type[Section], path: str) -> Iterator[str]:
     yield "| key | values | default | meaning |\n| --- | --- | --- | --- |"
     inner = {}
     for name, field in section.model_fields.items():
-        default = "required" if field.is_required() else _written(field.default) if not field.default_factory else ""
+        default = (
+            "required"
+            if field.is_required()
+            else _written(field.default)
+            if not field.default_factory
+            else ""
+        )
         if nested := section_in(field.annotation):
             inner[f"{path}.{name}".lstrip(".")] = nested
         meaning = " ".join((field.description or "").split()).replace("|", "\\|")

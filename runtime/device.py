@@ -29,6 +29,6 @@ def require_fp8(device: torch.device) -> None:
     """Refuse a GPU without FP8 arithmetic. A CPU simulates it."""
     if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
         raise InputError(
-            f"FP8 needs compute capability 8.9, and the {device_name(device)} has {capability[0]}.{capability[1]}; "
-            "use a recipe without FP8, such as bf16.yaml"
+            f"FP8 needs compute capability 8.9, and the {device_name(device)} has "
+            f"{capability[0]}.{capability[1]}; use a recipe without FP8, such as bf16.yaml"
         )

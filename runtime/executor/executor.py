@@ -41,7 +41,7 @@ class Executor:
         self.cache_dtype = cache_dtype(self.setup)
         self.stats = Stats()
         self.observe_logits: abc.Callable[[RequestOutput, int, torch.Tensor], None] | None = None
-        """Called with the logits of each chunk of a request with `prompt_logprobs`, and its first position."""
+        """Gets each chunk of a request with `prompt_logprobs`: its first position, and its logits."""
         limits, options, self._config = self.setup.limits, self.setup.options, self.setup.checkpoint.config
         blocks = BlockManager(
             limits, memory_plan.num_blocks, reuse=options.kv_cache_config.enable_block_reuse
@@ -77,8 +77,9 @@ class Executor:
         max_len = min(len(tokens) + params.max_tokens, self.setup.limits.max_seq_len)
         if max_len > self.memory_plan.cache_tokens:
             raise InputError(
-                f"the request may reach {max_len} tokens, but the cache holds {self.memory_plan.cache_tokens} "
-                f"(bound by {self.memory_plan.bound}); lower its max_tokens, or allow a larger cache"
+                f"the request may reach {max_len} tokens, but the cache holds "
+                f"{self.memory_plan.cache_tokens} (bound by {self.memory_plan.bound}); "
+                "lower its max_tokens, or allow a larger cache"
             )
         outputs = [
             CompletionOutput(index, logprobs=[] if params.logprobs else None) for index in range(params.n)

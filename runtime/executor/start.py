@@ -27,7 +27,7 @@ def start_executor(
     make_backend: BackendFactory | None = None,
     device: torch.device | None = None,
 ) -> Executor:
-    """Load the model, size the cache, and warm up. Defaults: the `torch` back end, on the GPU if there is one."""
+    """Load the model, size the cache, and warm up. By default with `torch`, on the GPU if there is one."""
     device = device or default_device()
     dtype = resolve_dtype(recipe.dtype, checkpoint.config, device.type == "cuda")
     limits = Limits.resolve(checkpoint.config, recipe.build, recipe.runtime)

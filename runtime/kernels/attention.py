@@ -56,8 +56,9 @@ def attend_decodes(
     pairs = qkv.is_cuda and step.cache.dtype == FP8 and op.head_dim == shape["DIMS"] >= 32
     decode_attention_kernel[(count * op.num_kv_heads, splits)](
         out, qkv, step.cache, step.positions, step.blocks, step.decodes, step.workspace, splits,
-        score_scale, out_scale, WINDOW=op.window, ROWS=max(16, next_power_of_2(op.num_heads // op.num_kv_heads)),
-        KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs, num_warps=tiles.warps, num_stages=tiles.stages, **shape,
+        score_scale, out_scale, WINDOW=op.window, KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
+        ROWS=max(16, next_power_of_2(op.num_heads // op.num_kv_heads)),
+        num_warps=tiles.warps, num_stages=tiles.stages, **shape,
     )  # fmt: skip
     if splits > 1:
         merge_attention_kernel[(count * op.num_heads,)](

@@ -75,7 +75,7 @@ def sample_kernel(draws, logits, settings, VOCAB: tl.constexpr, LANES: tl.conste
         sharpness = LOG2_E / temperature
         floor = peak - 40 / sharpness  # No draw of the noise lifts anything below this to the top.
         if top_k > 0:
-            # If k lanes' maxima reach a value, so do k logits: a close lower bound, with no pass over the row.
+            # If k lanes' maxima reach a value, so do k logits: a close lower bound, for no extra pass.
             high = peak
             for _ in range(12):
                 pivot = floor * 0.5 + high * 0.5

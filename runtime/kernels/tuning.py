@@ -43,7 +43,8 @@ _THIN = LinearTiles(16, 64, 512, 4, 4)
 _LARGE = LinearTiles(128, 256, 128, 8, 4, band=16)
 LINEAR_TIERS = {
     16: (_THIN, _THIN, LinearTiles(16, 64, 256, 4, 4)),
-    64: (LinearTiles(64, 32, 256, 4, 6, 8), LinearTiles(64, 64, 256, 4, 5, 8), LinearTiles(64, 128, 128, 4, 4, 8, 2)),
+    64: (LinearTiles(64, 32, 256, 4, 6, 8), LinearTiles(64, 64, 256, 4, 5, 8),
+         LinearTiles(64, 128, 128, 4, 4, 8, 2)),
     128: (LinearTiles(64, 64, 256, 4, 5, 8), None, LinearTiles(128, 128, 128, 4, 3, 8, 2)),
     256: (LinearTiles(64, 128, 256, 4, 4, 8), None, _LARGE),
     2**31: (None, None, _LARGE),

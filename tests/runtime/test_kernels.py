@@ -25,6 +25,7 @@ from tests.kernel_cases import (
 )
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
 F32, F16 = torch.float32, torch.float16
 
 
