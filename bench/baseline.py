@@ -1,0 +1,119 @@
+"""The same workload through `transformers`' `generate`."""
+
+import gc
+import logging
+import time
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from llmctl.bench.workload import Workload
+from llmctl.recipes.errors import LlmctlError
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.fp8 import FP8, widen
+from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.models.tensors import open_tensors
+
+logger = logging.getLogger(__name__)
+
+LARGEST_BATCH = 512
+ENOUGH_SECONDS = 10.0
+"""No new batch starts after this long: `generate` runs each batch alone, so more would repeat the figure."""
+
+
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
+    """The checkpoint as an unquantized model. `from_pretrained` would ignore an FP8 export's scales."""
+    config = AutoConfig.from_pretrained(checkpoint.folder)
+    if hasattr(config, "quantization_config"):
+        del config.quantization_config
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    tensors = open_tensors(checkpoint, device)
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        stored = tensors.read(name, tuple(parameter.shape))
+        parameter.copy_(widen(stored) * tensors.scale(f"{name}_scale") if stored.dtype == FP8 else stored)
+    model.generation_config = GenerationConfig(
+        pad_token_id=0
+    )  # No EOS, and none of the model's own sampling.
+    return model.eval()
+
+
+def measure_transformers(
+    checkpoint: Checkpoint, workload: Workload, dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
+    """Close the executor first: this needs the memory that its cache takes."""
+    _release()
+    try:
+        model = load_model(checkpoint, dtype, device)
+    except torch.OutOfMemoryError:
+        raise LlmctlError("the unquantized model does not fit on this GPU; leave out --baseline") from None
+    _release()
+    size = _batch_size(checkpoint.config, workload, dtype, device)
+    try:
+        while True:
+            logger.info("Timing transformers in batches of %d", size)
+            try:
+                return _timed(model, workload, size)
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise LlmctlError("transformers can't fit one request; leave out --baseline") from None
+            size //= 2
+            _release()
+    finally:
+        del model
+        _release()
+
+
+def generate(model: Any, prompts: list[list[int]], count: int, workload: Workload) -> list[list[int]]:
+    """`count` more tokens for each prompt, sampled as the workload says."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
+    params = workload.first(1).sampling_params()[0]
+    sampling: dict[str, Any] = {"do_sample": params.effective_temperature > 0}
+    if sampling["do_sample"]:
+        sampling["temperature"] = float(params.effective_temperature)
+        sampling.update(top_k=params.top_k or 0, top_p=params.top_p or 1.0)
+    output = model.generate(
+        ids, attention_mask=mask.long().to(model.device), max_new_tokens=count, **sampling
+    )
+    return output[:, width:].tolist()
+
+
+def _timed(model: Any, workload: Workload, size: int) -> dict[str, Any]:
+    generate(model, [prompt[:32] for prompt in workload.prompts[: min(size, 8)]], 3, workload)
+    done = tokens = 0
+    start, duration = time.perf_counter(), 0.0
+    while done < len(workload) and duration < ENOUGH_SECONDS:
+        lengths = workload.output_lengths[done : done + size]
+        outputs = generate(model, workload.prompts[done : done + size], max(lengths), workload)
+        duration = time.perf_counter() - start
+        tokens += sum(min(len(output), length) for output, length in zip(outputs, lengths, strict=True))
+        done += len(lengths)
+    return {
+        "name": "transformers",
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "batch_size": size,
+        "num_requests": done,
+        "output_tokens": tokens,
+        "duration_s": duration,
+        "output_tokens_per_s": tokens / duration,
+    }
+
+
+def _batch_size(model: ModelConfig, workload: Workload, dtype: torch.dtype, device: torch.device) -> int:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    prompt = max(map(len, workload.prompts))
+    cache = (
+        (prompt + max(workload.output_lengths)) * 2 * model.num_layers * model.num_kv_heads * model.head_dim
+    )
+    activations = prompt * (3 * model.intermediate_size + 6 * model.hidden_size)
+    fits = int(0.8 * free / ((cache + activations) * dtype.itemsize + 16 * model.vocab_size))
+    return max(1, min(fits, LARGEST_BATCH, len(workload), workload.config.concurrency or LARGEST_BATCH))
+
+
+def _release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

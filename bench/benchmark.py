@@ -1,0 +1,105 @@
+"""Measuring one workload on a loaded executor."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from llmctl.bench.ceiling import Formats, count_work, rates_of
+from llmctl.bench.driver import Run, drive
+from llmctl.bench.metrics import combine, measure
+from llmctl.bench.report import Report, new_report
+from llmctl.bench.workload import Target, Workload, make_workload
+from llmctl.recipes.bench_options import BenchConfig
+from llmctl.runtime.progress import progress
+
+if TYPE_CHECKING:
+    from llmctl.recipes.schema import Recipe
+    from llmctl.runtime.executor.executor import Executor
+
+logger = logging.getLogger(__name__)
+
+
+def run_benchmark(
+    executor: Executor,
+    workload: BenchConfig | Workload,
+    *,
+    recipe: Recipe | None = None,
+    trace: Path | None = None,
+) -> Report:
+    """Warm up, time the workload and return its report. The executor can be used again afterwards.
+
+    `recipe` is only recorded. With `trace`, one batch of the requests then runs again under the profiler.
+    """
+    if isinstance(workload, BenchConfig):
+        workload = workload_for(executor, workload)
+    report = new_report("bench", executor, recipe)
+    _warm_up(executor, workload)
+    logger.info("Timing %d requests", len(workload))
+    repeats = []
+    with progress("Requests", len(workload) * workload.config.repeat) as advance:
+        for _ in range(workload.config.repeat):
+            executor.reset_prefix_cache()
+            steps = executor.stats.steps
+            run = drive(executor, workload, advance)
+            steps = executor.stats.steps - steps
+            repeats.append(
+                {**measure(run, workload.config.goodput), "steps": steps, "peak_batch": run.peak_batch}
+            )
+    report.update(combine(repeats), workload=workload.describe())
+    report["ceiling"] = _ceiling(executor, workload, run, steps, report["output_tokens_per_s"])
+    if trace:
+        from llmctl.bench.profile import profile_workload
+
+        logger.info("Profiling %d requests, apart from the timed run", run.peak_batch)
+        report["profile"] = profile_workload(executor, workload.first(run.peak_batch), trace)
+    return report
+
+
+def workload_for(executor: Executor, config: BenchConfig) -> Workload:
+    setup = executor.setup
+    tokenizer = executor.tokenizer if config.dataset else None
+    on_gpu = setup.device.type == "cuda"
+    return make_workload(config, Target(setup.checkpoint.config.vocab_size, setup.limits, tokenizer, on_gpu))
+
+
+def _warm_up(executor: Executor, workload: Workload) -> None:
+    """One full prefill step and a few decode steps, sampled as the workload is."""
+    limits, prompts = executor.setup.limits, []
+    room = limits.max_num_tokens if executor.setup.device.type == "cuda" else 64
+    for prompt in workload.prompts[
+        : min(limits.max_batch_size, workload.config.concurrency or len(workload))
+    ]:
+        if room > 0:
+            prompts.append(prompt[:room])
+            room -= len(prompt)
+    lengths = [min(length, 4) for length in workload.output_lengths[: len(prompts)]]
+    drive(executor, Workload(prompts, lengths, workload.config))
+
+
+def _ceiling(executor: Executor, workload: Workload, run: Run, steps: int, reached: float) -> dict[str, Any]:
+    setup = executor.setup
+    lengths = np.array(
+        [
+            (each.cached_tokens, len(each.prompt_token_ids), len(each.outputs[0].token_ids))
+            for each in run.requests
+        ]
+    )
+    batch = min(setup.limits.max_batch_size, workload.config.concurrency or len(workload))
+    outputs = workload.output_lengths
+    fewest_steps = min(steps, max(math.ceil(sum(outputs) / batch), *outputs))
+    formats = Formats(setup.checkpoint.algo == "fp8", setup.dtype.itemsize, executor.cache_dtype.itemsize)
+    work = count_work(setup.checkpoint.config, formats, lengths, fewest_steps)
+    rates = rates_of(setup.device, setup.dtype)
+    ceiling = work.output_tokens / work.seconds(rates)
+    return {
+        "output_tokens_per_s": ceiling,
+        "share": reached / ceiling,
+        "work": asdict(work),
+        "rates": asdict(rates),
+    }

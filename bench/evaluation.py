@@ -1,0 +1,91 @@
+"""One of `eval`'s tasks, from its data and an engine to a report."""
+
+import itertools
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from llmctl.bench.report import Report, new_report
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.corpus import local_path, read_source, text_of
+from llmctl.runtime.engine import Engine
+from llmctl.runtime.hub import fetch_model
+
+if TYPE_CHECKING:
+    from llmctl.runtime.executor.executor import Executor
+
+logger = logging.getLogger(__name__)
+
+SAMPLES_OF_A_HUB_SET = 64
+SUMMARY_FIELDS = ("highlights", "summary", "abstract", "reference")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    dataset: str
+    texts: list[str]
+    summaries: list[str]
+    max_length: int
+
+    @classmethod
+    def read(cls, name: str, dataset: str, samples: int | None, max_length: int) -> "Task":
+        """Read the data, which needs no engine."""
+        wanted = samples or (None if local_path(dataset) else SAMPLES_OF_A_HUB_SET)
+        records = list(
+            itertools.islice((each for each in read_source(dataset, "test") if each.fields), wanted)
+        )
+        if not records:
+            raise InputError(f"{dataset} holds no text")
+        if len(records) < (samples or 0):
+            logger.warning("%s holds only %d texts, not %d", dataset, len(records), samples)
+        summaries = [record.text(*SUMMARY_FIELDS) for record in records] if name == "rouge" else []
+        return cls(name, dataset, [text_of(record) for record in records], summaries, max_length)
+
+
+def evaluate(task: Task, engine: Engine, recipe: Recipe, reference: str | None = None) -> Report:
+    """`reference` is the unquantized model of the `agreement` task. Default: the recipe's model."""
+    from llmctl.bench import accuracy
+
+    with ExitStack() as stack:
+        if task.name == "agreement":  # First, because the engine's cache takes the memory that is left.
+            unquantized = _start_reference(reference or recipe.model, engine, recipe, task.max_length)
+            stack.callback(unquantized.close)
+        executor = stack.enter_context(closing(engine.start(recipe)))
+        report = {**new_report("eval", executor, recipe), "task": task.name}
+        if task.name == "agreement":
+            report["reference"] = reference or recipe.model
+            report.update(accuracy.agreement(executor, unquantized, task.texts, task.max_length))
+        elif task.name == "rouge":
+            report.update(accuracy.rouge(executor, task.texts, task.summaries))
+        else:
+            report.update(accuracy.perplexity(executor, task.texts, task.max_length))
+    report["workload"].update(task=task.name, dataset=task.dataset)
+    return report
+
+
+def _start_reference(model: str, engine: Engine, recipe: Recipe, max_length: int) -> "Executor":
+    from llmctl.runtime.executor.start import start_executor
+
+    if engine.checkpoint.random_seed is not None:
+        raise InputError("this engine's weights are random, so there is no model that it should agree with")
+    checkpoint = Checkpoint.open(fetch_model(model, trust_remote_code=recipe.trust_remote_code))
+    if checkpoint.algo != "none":
+        raise InputError(f"{model} is quantized itself; name the unquantized model with --reference")
+    if (theirs := checkpoint.config.vocab_size) != (ours := engine.checkpoint.config.vocab_size):
+        raise InputError(
+            f"{model} has a vocabulary of {theirs}, and the engine one of {ours}; change --reference"
+        )
+    length = min(max_length + 1, checkpoint.config.max_positions)
+    plain = {
+        "model": model,
+        "dtype": recipe.dtype,
+        "trust_remote_code": recipe.trust_remote_code,
+        "build": {"max_batch_size": 1, "max_num_tokens": min(length, 2048), "max_seq_len": length},
+        "runtime": {"use_cuda_graph": False, "kv_cache_config": {"enable_block_reuse": False}},
+    }
+    logger.info("Loading the unquantized model, %s", model)
+    return start_executor(checkpoint, Recipe.from_dict(plain))

@@ -1,0 +1,96 @@
+"""A report: one JSON object that holds a result and all that it depends on."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.files import read_json
+from llmctl.runtime.machine import version_of
+
+if TYPE_CHECKING:
+    from llmctl.recipes.schema import Recipe
+    from llmctl.runtime.executor.executor import Executor
+
+Report = dict[str, Any]
+
+FORMAT_VERSION = 1
+LATENCIES = ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms")
+STATISTICS = ("mean", "p50", "p90", "p99", "min", "p25", "p75", "p95", "max")
+
+_PACKAGES = ("llmctl", "torch", "triton", "transformers", "tensorrt-rtx", "tensorrt")
+
+
+def new_report(kind: str, executor: Executor, recipe: Recipe | None) -> Report:
+    """What is being measured, and on what."""
+    import torch
+
+    setup, checkpoint = executor.setup, executor.setup.checkpoint
+    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    versions.update((package, version_of(package)) for package in _PACKAGES)
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "model": recipe.model if recipe else str(checkpoint.folder),
+        "weights": "pretrained" if checkpoint.random_seed is None else "random",
+        "quantization": checkpoint.algo,
+        "dtype": str(setup.dtype).removeprefix("torch."),
+        "cache_dtype": str(executor.cache_dtype).removeprefix("torch."),
+        "backend": executor.backend_name,
+        "device": executor.device_name,
+        "versions": {package: version for package, version in versions.items() if version},
+        "recipe": recipe.to_dict() if recipe else None,
+    }
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested objects as dotted names, such as `ttft_ms.p99`. Lists are left out."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        elif not isinstance(value, list):
+            flat[prefix + name] = value
+    return flat
+
+
+def read_report(path: Path) -> Report:
+    report = read_json(path.expanduser())
+    version = report.get("format_version")
+    if type(version) is not int or report.get("kind") not in ("bench", "eval"):
+        raise InputError(f"{path} is not a report; write one with `llmctl bench --report FILE.json`")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version}, and this llmctl reads {FORMAT_VERSION}; upgrade it"
+        )
+    return report
+
+
+def require_writable(path: Path) -> None:
+    """Say before the work, not after it, that a result can't be saved."""
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if os.path.isdir(path):
+        raise InputError(f"{path} is a folder; name a file to write")
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"{path} can't be written, since {folder} is not a writable folder")
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """An earlier file of this name stays whole until the new one is."""
+    target = path.resolve()
+    staged = target.with_name(f".llmctl-{os.getpid()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            staged.write_bytes(data)
+            staged.replace(target)
+        finally:
+            staged.unlink(missing_ok=True)
+    except OSError as error:
+        raise LlmctlError(f"{path} could not be written: {error.strerror}") from None

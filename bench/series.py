@@ -1,0 +1,78 @@
+"""Benchmarking a series of recipes, with each engine loaded once and the baseline run after it has gone."""
+
+import gc
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from llmctl.bench.benchmark import run_benchmark
+from llmctl.bench.report import Report
+from llmctl.bench.sweep import Setting, label
+from llmctl.bench.workload import Target, Workload, make_workload
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime.device import default_device
+from llmctl.runtime.engine import Engine
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.text.tokenizer import load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: Recipe
+    setting: Setting
+    trace: Path | None = None
+
+
+def run_series(
+    cases: Sequence[Case], engine_for: Callable[[Recipe], Engine], *, baseline: bool
+) -> list[Report]:
+    """A report for each case. Neighbours that differ only in their workload share an executor."""
+    reports = []
+    for _, neighbours in itertools.groupby(cases, key=lambda case: case.recipe.model_dump(exclude={"bench"})):
+        group = list(neighbours)
+        engine = engine_for(group[0].recipe)
+        workloads = [_workload(engine, case.recipe) for case in group]  # A wrong one fails before the load.
+        measured, dtype = _run_group(engine, group, workloads)
+        gc.collect()
+        torch.cuda.empty_cache()
+        for report, workload in zip(measured, workloads, strict=True) if baseline else ():
+            from llmctl.bench.baseline import measure_transformers
+
+            peer = measure_transformers(engine.checkpoint, workload, dtype, default_device())
+            report["baseline"] = {
+                **peer,
+                "speedup": report["output_tokens_per_s"] / peer["output_tokens_per_s"],
+            }
+        reports += measured
+    return reports
+
+
+def _workload(engine: Engine, recipe: Recipe) -> Workload:
+    model, folder = engine.checkpoint.config, engine.checkpoint.folder
+    tokenizer = load_tokenizer(folder, recipe.trust_remote_code) if recipe.bench.dataset else None
+    limits = Limits.resolve(model, recipe.build, recipe.runtime)
+    return make_workload(
+        recipe.bench, Target(model.vocab_size, limits, tokenizer, default_device().type == "cuda")
+    )
+
+
+def _run_group(
+    engine: Engine, group: list[Case], workloads: list[Workload]
+) -> tuple[list[Report], torch.dtype]:
+    reports = []
+    with closing(engine.start(group[0].recipe)) as executor:
+        for case, workload in zip(group, workloads, strict=True):
+            if case.setting:
+                logger.info("Setting: %s", label(case.setting))
+            report = run_benchmark(executor, workload, recipe=case.recipe, trace=case.trace)
+            reports.append({**report, "setting": case.setting} if case.setting else report)
+            if case.setting:
+                logger.info("%s: %.1f output tokens/s", label(case.setting), report["output_tokens_per_s"])
+        return reports, executor.setup.dtype

@@ -1,0 +1,213 @@
+"""The requests of a benchmark: their tokens, their lengths and when they arrive."""
+
+import hashlib
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from llmctl.recipes.bench_options import BenchConfig
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.corpus import local_path, read_source, text_of, turns_of
+from llmctl.runtime.limits import Limits
+from llmctl.runtime.records import Record
+from llmctl.runtime.request import SamplingParams
+from llmctl.runtime.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_LENGTH = 128
+REQUESTS_ON_CPU = 8
+ID_FIELDS = ("input_ids", "logits", "prompt_token_ids")
+"""`logits` is the older name that trtllm-bench's files give to a prompt's ids."""
+LENGTH_FIELDS = ("output_tokens", "output_len", "max_tokens")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a workload has to know of the engine that it is made for."""
+
+    vocab_size: int
+    limits: Limits
+    tokenizer: Tokenizer | None
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[list[int]]
+    output_lengths: list[int]
+    config: BenchConfig
+    arrivals: list[float] | None = None
+    """Seconds from the start. None: each is sent as soon as `config.concurrency` allows."""
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    def sampling_params(self) -> list[SamplingParams]:
+        config = self.config
+        base = SamplingParams(
+            temperature=config.temperature,
+            top_k=config.top_k,
+            top_p=config.top_p,
+            ignore_eos=True,
+            detokenize=False,
+        )
+        by_length = {length: replace(base, max_tokens=length) for length in set(self.output_lengths)}
+        params = [by_length[length] for length in self.output_lengths]
+        if base.effective_temperature == 0:
+            return params
+        return [replace(each, seed=(config.seed << 32) + index) for index, each in enumerate(params)]
+
+    def first(self, count: int) -> "Workload":
+        """The first requests, all sent at once."""
+        return Workload(self.prompts[:count], self.output_lengths[:count], self.config)
+
+    def describe(self) -> dict[str, Any]:
+        """The settings, the actual lengths, and a digest of every request."""
+        digest = hashlib.sha256()
+        for prompt, length in zip(self.prompts, self.output_lengths, strict=True):
+            digest.update(np.array([len(prompt), length, *prompt], "<i4").tobytes())
+        return {
+            **self.config.model_dump(mode="json", exclude={"repeat"}),
+            "num_requests": len(self),
+            "input_lengths": _extent([len(prompt) for prompt in self.prompts]),
+            "output_lengths": _extent(self.output_lengths),
+            "digest": digest.hexdigest()[:16],
+        }
+
+
+def make_workload(config: BenchConfig, target: Target) -> Workload:
+    # A stream of its own for each purpose, so that changing one setting leaves the other draws as they were.
+    ids, inputs, outputs, gaps = map(np.random.default_rng, np.random.SeedSequence(config.seed).spawn(4))
+    if config.num_prefixes > 1 and not config.prefix_len:
+        raise InputError("num_prefixes has no effect without prefix_len; give that too")
+    if config.dataset:
+        if config.prefix_len:
+            raise InputError("prefix_len shapes synthetic prompts, so it can't be used with a data set")
+        prompts, lengths = _from_dataset(config, target, inputs, outputs)
+    else:
+        count = config.num_requests or _default_count(config, target)
+        sizes = list(itertools.islice(_lengths(config.isl or DEFAULT_LENGTH, inputs), count))
+        lengths = list(itertools.islice(_lengths(config.osl or DEFAULT_LENGTH, outputs), count))
+        size, length = max(zip(sizes, lengths, strict=True), key=sum)
+        _require_fit("a request", size, length, target)
+        prompts = _random_prompts(sizes, config, target.vocab_size, ids)
+    if config.request_rate is None:
+        return Workload(prompts, lengths, config)
+    arrivals = gaps.exponential(1 / config.request_rate, len(prompts) - 1).cumsum()
+    return Workload(prompts, lengths, config, [0.0, *arrivals.tolist()])
+
+
+def _default_count(config: BenchConfig, target: Target) -> int:
+    if not target.on_gpu:
+        return max(REQUESTS_ON_CPU, config.concurrency or 0)
+    count = max(8, 2 * (config.concurrency or target.limits.max_batch_size))
+    return math.ceil(min(count, max(8, 30 * (config.request_rate or math.inf))))  # Half a minute of arrivals.
+
+
+def _lengths(length: int | str, rng: np.random.Generator) -> Iterator[int]:
+    if isinstance(length, int):
+        return itertools.repeat(length)
+    kind, *numbers = length.split(":")
+    first, second = map(int, numbers)
+    if kind == "uniform":
+        return (int(rng.integers(first, second, endpoint=True)) for _ in itertools.count())
+    return (max(1, round(rng.normal(first, second))) for _ in itertools.count())
+
+
+def _random_prompts(
+    sizes: list[int], config: BenchConfig, vocab: int, rng: np.random.Generator
+) -> list[list[int]]:
+    if config.prefix_len >= min(sizes):
+        raise InputError(
+            f"prefix_len is {config.prefix_len}, but it is part of the input, and a prompt has only "
+            f"{min(sizes)} tokens; raise isl"
+        )
+    prefixes = rng.integers(vocab, size=(min(config.num_prefixes, len(sizes)), config.prefix_len)).tolist()
+    # Prompts part ways at their first own token, as far as the vocabulary allows: none is cached by chance.
+    firsts = itertools.cycle(rng.permutation(vocab).tolist())
+    return [
+        [*prefix, first, *rng.integers(vocab, size=size - len(prefix) - 1).tolist()]
+        for size, prefix, first in zip(sizes, itertools.cycle(prefixes), firsts, strict=False)
+    ]
+
+
+def _from_dataset(
+    config: BenchConfig, target: Target, inputs: np.random.Generator, outputs: np.random.Generator
+) -> tuple[list[list[int]], list[int]]:
+    assert config.dataset
+    wanted = config.num_requests or (None if local_path(config.dataset) else _default_count(config, target))
+    cuts = _lengths(config.isl, inputs) if config.isl else itertools.repeat(None)
+    drawn = _lengths(config.osl or DEFAULT_LENGTH, outputs)
+    prompts: list[list[int]] = []
+    lengths: list[int] = []
+    skipped = 0
+    for record in read_source(config.dataset, "test"):
+        prompt, length = _request(record, target)
+        prompt = prompt[: next(cuts)]
+        length = length if length and not config.osl else next(drawn)
+        if record.find(*ID_FIELDS, *LENGTH_FIELDS):  # A file of exact requests is run exactly, or not at all.
+            _require_fit(f"{record.where}: this request", len(prompt), length, target)
+        if not prompt or len(prompt) + length > target.limits.max_seq_len:
+            skipped += 1
+            continue
+        prompts.append(prompt)
+        lengths.append(length)
+        if len(prompts) == wanted:
+            break
+    if skipped:
+        logger.warning(
+            "Left out %d records of %s that hold no request or exceed max_seq_len %d; --isl cuts prompts",
+            *(skipped, config.dataset, target.limits.max_seq_len),
+        )
+    if not prompts:
+        raise InputError(f"{config.dataset} holds no request that this engine can run")
+    if len(prompts) < (config.num_requests or 0):
+        raise InputError(
+            f"{config.dataset} holds only {len(prompts)} requests, not {wanted}; lower num_requests"
+        )
+    return prompts, lengths
+
+
+def _request(record: Record, target: Target) -> tuple[list[int], int | None]:
+    """A record's prompt, and its output length if it has one."""
+
+    def encode(text: str) -> list[int]:
+        if target.tokenizer is None:
+            raise InputError(f"{record.where}: this model has no tokenizer, so a request needs input_ids")
+        return target.tokenizer.encode(text)
+
+    length = record.count(*LENGTH_FIELDS) if record.find(*LENGTH_FIELDS) else None
+    if record.find(*ID_FIELDS):
+        ids = record.token_ids(*ID_FIELDS)
+        if max(ids) >= target.vocab_size:
+            raise InputError(
+                f"{record.where}: the id {max(ids)} is outside the vocabulary of {target.vocab_size}; "
+                "make the file with this model's tokenizer"
+            )
+        return ids, length
+    turns = turns_of(record)
+    if turns is None:
+        return encode(record.text("prompt") if record.find("prompt") else text_of(record)), length
+    for index, (speaker, text) in enumerate(turns):
+        if speaker in ("human", "user"):  # The first question, and as many tokens as its answer has.
+            answers = [len(encode(answer)) - len(encode("")) for _, answer in turns[index + 1 : index + 2]]
+            return encode(text), length or next(iter(answers), None)
+    return [], None
+
+
+def _require_fit(what: str, size: int, length: int, target: Target) -> None:
+    if size + length > target.limits.max_seq_len:
+        raise InputError(
+            f"{what} has {size} input and {length} output tokens, but the engine's max_seq_len is "
+            f"{target.limits.max_seq_len}; shorten it, or build with --set build.max_seq_len={size + length}"
+        )
+
+
+def _extent(lengths: list[int]) -> dict[str, float]:
+    return {"min": min(lengths), "mean": sum(lengths) / len(lengths), "max": max(lengths)}
