@@ -24,7 +24,7 @@ from llmctl.runtime.limits import Limits
 from llmctl.runtime.machine import RTX
 from llmctl.runtime.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
 from llmctl.runtime.models.weights import Model, WeightReader
-from llmctl.runtime.program import Program, Step
+from llmctl.runtime.program import Program, Step, max_rows
 from llmctl.runtime.user_plugins import with_plugins
 
 
@@ -32,7 +32,7 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
     """Fill the engine folder's plans/ from its checkpoint."""
     checkpoint = with_plugins(Checkpoint.open(folder / CHECKPOINT), recipe.build.plugins)
     dtype, limits = getattr(torch, spec.dtype), Limits.resolve(checkpoint.config, recipe.build)
-    rows = Range(1, min(USUAL_TOKENS, limits.max_num_tokens), limits.max_num_tokens)
+    rows = Range(1, min(USUAL_TOKENS, limits.max_num_tokens), max_rows(limits))
     compiler = Compiler(spec.library, spec.targets)
     (folder / PLANS).mkdir()
 

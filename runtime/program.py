@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
+from llmctl.runtime.limits import Limits
 from llmctl.runtime.manifest import PROGRAM
 
 TOKEN_IDS = "token_ids"
@@ -12,6 +13,11 @@ SAMPLE_ROWS = "sample_rows"
 EMBEDDING = "embedding"
 """The table is an input of the plans that read it, so that a tied head needs no second copy."""
 LOGITS = "logits"
+
+
+def max_rows(limits: Limits) -> int:
+    """The most rows of any value. A scored prompt's last row is taken twice: to draw and to score."""
+    return limits.max_num_tokens + limits.max_batch_size
 
 
 class Port(BaseModel):

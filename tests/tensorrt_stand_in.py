@@ -18,7 +18,7 @@ from llmctl.runtime.backends.tensorrt_backend import TensorRTBackend
 from llmctl.runtime.backends.tensorrt_library import PlanError
 from llmctl.runtime.backends.tensorrt_plans import Plans
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.program import Program
+from llmctl.runtime.program import Program, max_rows
 
 CPU_ALIGNMENT = 64
 
@@ -158,7 +158,7 @@ def record_segments(setup):
 
 def stand_in_backend(setup, folder, monkeypatch, *, pad=False):
     """The `tensorrt` back end on the setup's segments, and the library under it."""
-    library = StandInLibrary(monkeypatch, setup.limits.max_num_tokens)
+    library = StandInLibrary(monkeypatch, max_rows(setup.limits))
     graphs, steps = record_segments(setup)
     paths = [folder / f"{graph.name}.plan" for graph in graphs]
     for graph, path in zip(graphs, paths, strict=True):

@@ -111,7 +111,7 @@ def _binding(trt: Any) -> Any:
 
         def supports_format_combination(self, position: int, tensors: Sequence[Any], num_inputs: int) -> bool:
             x, asked = tensors[0].desc, tensors[position].desc
-            if asked.format != trt.TensorFormat.LINEAR or x.type.name not in TORCH_TYPES:
+            if asked.format.name != "LINEAR" or x.type.name not in TORCH_TYPES:
                 return False
             return position == 0 or [asked.type] == self.get_output_data_types([x.type])
 

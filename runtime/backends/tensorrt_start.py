@@ -52,7 +52,7 @@ def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup) -> Backend:
     if not trusted:
         limits = Limits.resolve(engine.checkpoint.config, engine.manifest.recipe.build)
         probes = Probes.read(engine.folder / PROBES)
-        error = probes.error_of(backend, probe_setup(engine.checkpoint, setup.device, setup.dtype, limits))
+        error = probes.error_of(backend, probe_setup(setup.checkpoint, setup.device, setup.dtype, limits))
         verdict = f"{error:.1%} from the reference logits, where up to {probes.tolerance:.1%} is rounding"
         if not error <= probes.tolerance:
             raise PlanError(

@@ -33,8 +33,12 @@ def logits_of(backend, setup):
 def test_segments_give_the_torch_back_ends_logits(family, fp8, checkpoints, tmp_path, monkeypatch):
     setup = setup_for(checkpoints(family, fp8))
     backend, _ = stand_in.stand_in_backend(setup, tmp_path, monkeypatch)
-    logits, expected = logits_of(backend, setup), logits_of(TorchBackend(setup), setup)
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    prompts = [list(range(start, start + 12)) for start in range(0, 240, 30)]
+    logits, expected = (each.forward(prompt_state(setup, prompts)) for each in (backend, TorchBackend(setup)))
+    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    # A value half way between two FP8 numbers may go to either, which moves the rest of its sequence.
+    assert errors.median() < 1e-5
+    assert errors.max() < (0.2 if fp8 else 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +79,23 @@ def test_the_executor_on_segments_matches_transformers(pad, checkpoints, tmp_pat
     for index, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
         assert request.outputs[0].token_ids == reference_greedy(model, prompt, 3 + index)
     assert len(libraries[0].activations) == 1
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_full_step_can_be_scored(pad, checkpoints, tmp_path, monkeypatch):
+    folder, prompt, rows = checkpoints(), list(range(128)), []
+
+    def make_backend(setup):
+        return stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=pad)[0]
+
+    recipe, cpu = recipe_for(folder, dtype="float32"), torch.device("cpu")
+    executor = start_executor(setup_for(folder).checkpoint, recipe, make_backend, cpu)
+    executor.observe_logits = lambda request, position, logits: rows.append(logits.clone())
+    executor.submit(prompt, SamplingParams(max_tokens=1, prompt_logprobs=True))
+    while executor.has_work:
+        executor.step()
+    expected = reference_model(folder)(torch.tensor([prompt])).logits[0]
+    torch.testing.assert_close(torch.cat(rows)[:127], expected[:127], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("pad", [False, True])
@@ -142,5 +163,5 @@ def test_tensorrt_compiles_the_segments(family, fp8, dtype, checkpoints, tmp_pat
 
 def test_a_graph_that_tensorrt_refuses_is_an_error_in_its_words(checkpoints, tmp_path):
     graph = stand_in.record_segments(setup_for(checkpoints("llama", True)))[0][0]
-    with pytest.raises(PlanError, match=r"could not compile segment_000: .*FP8"):
+    with pytest.raises(PlanError, match=r"could not compile segment_000: .*sm86.*fp8"):
         Compiler("tensorrt-rtx", ["sm86"]).compile(graph, [{"tokens": Range(1, 16, 128)}], tmp_path / "plan")

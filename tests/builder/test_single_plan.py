@@ -1,0 +1,165 @@
+"""The graph with its plugins inside and their `IPluginV3` binding, as far as they run without its builder."""
+
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from llmctl.builder.compiler import Compiler, Range
+from llmctl.builder.graph import ONNX_TYPES, PLUGIN_DOMAIN
+from llmctl.builder.whole import WholeOps
+from llmctl.runtime.backends import tensorrt_plugin
+from llmctl.runtime.backends.tensorrt_backend import TensorRTBackend
+from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.plugins.paged_attention import PagedAttention
+from llmctl.runtime.program import Program
+from tests.engine_cases import FAMILIES, PROMPTS, setup_for
+
+ATTENTION = PagedAttention(3, 4, 2, 16, window=2**31 + 5, k_gain=1.1, output_scale=0.3)
+
+
+@pytest.fixture
+def trt(monkeypatch):
+    """Full TensorRT's real plugin classes and registry. On a CPU, addresses are the host's."""
+    module = pytest.importorskip("tensorrt_lean")
+    memory_at = pytest.importorskip("tests.tensorrt_stand_in").memory_at
+    tensorrt_plugin.register_plugins(module)
+    monkeypatch.setattr(tensorrt_plugin, "_bytes_at", lambda *place: torch.from_numpy(memory_at(*place)))
+    monkeypatch.setattr(tensorrt_plugin, "_on_stream", lambda handle: nullcontext())
+    return module
+
+
+def create(trt, name, values, namespace="llmctl", version="1"):
+    """A plugin from the registry, with fields typed as TensorRT's ONNX parser types them."""
+    creator = trt.get_plugin_registry().get_creator(name, version, namespace)
+    kinds = {trt.PluginFieldType.INT64: np.int64, trt.PluginFieldType.FLOAT32: np.float32}
+    arrays = [(field, np.array([values[field.name]], kinds[field.type])) for field in creator.field_names]
+    fields = [trt.PluginField(field.name, array, field.type) for field, array in arrays]
+    return creator.create_plugin(name, trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
+
+
+def describe(trt, tensor):
+    names = {dtype: name for name, dtype in tensorrt_plugin.TORCH_TYPES.items()}
+    return SimpleNamespace(dims=trt.Dims(tensor.shape), type=getattr(trt.DataType, names[tensor.dtype]))
+
+
+def test_a_plugin_survives_cloning_and_serializing(trt):
+    built = create(trt, "paged_attention", asdict(ATTENTION))
+    assert asdict(built.plugin) == pytest.approx(asdict(ATTENTION), rel=1e-7)
+    clone = built.clone().attach_to_context(None)
+    creator = trt.get_plugin_registry().get_creator(
+        clone.plugin_name, clone.plugin_version, clone.plugin_namespace
+    )
+    loaded = creator.create_plugin("layer", clone.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
+    assert loaded.plugin == built.plugin
+    assert loaded.plugin.window == 2**31 + 5
+    for capability, interface in (("CORE", "Core"), ("BUILD", "Build"), ("RUNTIME", "Runtime")):
+        found = loaded.get_capability_interface(getattr(trt.PluginCapabilityType, capability))
+        assert isinstance(found, getattr(trt, f"IPluginV3One{interface}"))
+
+
+def test_the_binding_implements_tensorrts_methods_and_no_others(trt):
+    binding = type(create(trt, "paged_attention", asdict(ATTENTION)))
+    own = {name for name in vars(binding) if not name.startswith("_")}
+    theirs = {name for base in binding.__bases__ for name in dir(base) if callable(getattr(base, name))}
+    optional = {"destroy", "get_valid_tactics", "get_workspace_size"}
+    assert own == {name for name in theirs if not name.startswith("_")} - optional
+
+
+@pytest.mark.parametrize(("scale", "output"), [(0.3, "FP8"), (0.0, "BF16")])
+def test_one_format_is_offered(scale, output, trt):
+    binding = create(trt, "paged_attention", asdict(replace(ATTENTION, output_scale=scale)))
+
+    def tensor(kind, layout="LINEAR"):
+        desc = SimpleNamespace(type=getattr(trt.DataType, kind), format=SimpleNamespace(name=layout))
+        return SimpleNamespace(desc=desc)
+
+    kinds = ("FLOAT", "HALF", "BF16", "FP8", "INT8")
+    assert [k for k in kinds if binding.supports_format_combination(1, [tensor("BF16"), tensor(k)], 1)] == [
+        output
+    ]
+    assert binding.supports_format_combination(0, [tensor("BF16")], 1)
+    assert not binding.supports_format_combination(0, [tensor("BF16", "CHW4")], 1)
+
+
+def test_enqueue_outside_a_step_touches_no_memory(trt):
+    x, out = torch.ones(2, 128), torch.ones(2, 64)
+    binding = create(trt, "paged_attention", asdict(replace(ATTENTION, output_scale=0.0)))
+    binding.enqueue([describe(trt, x)], [describe(trt, out)], [x.data_ptr()], [out.data_ptr()], 0, 0)
+    assert out.eq(1).all()
+
+
+class EvaluatedPlan:
+    """Runs the one graph with `onnx.reference`, and each plugin node through the binding's `enqueue`."""
+
+    weight_bytes, stream = 0, nullcontext
+
+    def __init__(self, trt, graph):
+        class paged_attention(OpRun):
+            op_domain = PLUGIN_DOMAIN
+
+            def _run(self, x, plugin_namespace, plugin_version, **fields):
+                binding = create(trt, self.op_type, fields, plugin_namespace, plugin_version)
+                x = torch.tensor(x)
+                width, dtype = binding.plugin.output(x.shape[1], x.dtype)
+                out = torch.empty(len(x), width, dtype=dtype)
+                binding.enqueue(
+                    [describe(trt, x)], [describe(trt, out)], [x.data_ptr()], [out.data_ptr()], 0, 0
+                )
+                kind = onnx.helper.tensor_dtype_to_np_dtype(ONNX_TYPES[dtype])
+                return (out.view(torch.uint8).numpy().view(kind),)
+
+        onnx.checker.check_model(graph.to_onnx())
+        self._evaluator = ReferenceEvaluator(graph.to_onnx(), new_ops=[paged_attention])
+
+    def run(self, plan, inputs, outputs):
+        with np.errstate(all="ignore"):
+            (logits,) = self._evaluator.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+        outputs["logits"].copy_(torch.from_numpy(logits))
+
+    def save_kernels(self):
+        pass
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_one_graph_gives_the_torch_back_ends_logits_and_cache(family, fp8, trt, checkpoints):
+    setup = setup_for(checkpoints(family, fp8))
+    ops = WholeOps(setup.dtype)
+    step = ops.record(WeightReader(setup.checkpoint, setup.dtype, setup.device).model())
+    backend = TensorRTBackend(setup, Program(max_rows=128, steps=[step]), EvaluatedPlan(trt, ops.graph))
+    rows = {"sample_rows": torch.tensor([29, 0, 1, 7, 28, 27, 0], dtype=torch.int32)}
+    states = [prompt_state(setup, PROMPTS) | rows for _ in range(2)]
+    for state in states:
+        state["cache.0"].view(torch.uint8).zero_()
+    logits, expected = backend.forward(states[0]), TorchBackend(setup).forward(states[1])
+    errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 1e-5
+    assert errors.max() < (0.2 if fp8 else 1e-5)
+    cache, expected_cache = (state["cache.0"].float() for state in states)
+    assert (cache - expected_cache).norm() < 0.01 * expected_cache.norm()
+
+
+def test_tensorrt_compiles_all_of_the_one_graph_but_its_plugins(checkpoints, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+
+    class WithoutPlugins(WholeOps):
+        def plugin(self, plugin, x):
+            half = self.graph.multi_node("Split", [x.name], 2, axis=1, num_outputs=2)[0]
+            return self.narrow(
+                self.graph.cast(half, x.dtype, torch.float32), x.width // 2, plugin.output_scale
+            )
+
+    setup, ops = setup_for(checkpoints("qwen2", True), torch.bfloat16), WithoutPlugins(torch.bfloat16)
+    ops.record(WeightReader(setup.checkpoint, setup.dtype, setup.device).model())
+    profile = {"tokens": Range(1, 16, 128), "samples": Range(1, 16, 128)}
+    Compiler("tensorrt-rtx", ["sm89"]).compile(ops.graph, [profile], tmp_path / "plan")
+    assert (tmp_path / "plan").stat().st_size > 2 * setup.checkpoint.config.layer_parameters
