@@ -1,6 +1,29 @@
+PYTHON ?= python3
 VENV ?= .venv
+RECIPE ?= fp8.yaml
 
-.PHONY: lint
+.PHONY: demo install test test-gpu lint wheel-check docs
+
+# The main job: quantize and build a model, continue a prompt, and measure the engine.
+demo: install
+	$(VENV)/bin/llmctl build --recipe $(RECIPE)
+	$(VENV)/bin/llmctl run --recipe $(RECIPE) "The capital of France is"
+	$(VENV)/bin/llmctl bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "llmctl needs Python 3.11 or newer: make PYTHON=python3.12")'
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: install
+	$(VENV)/bin/pytest -m 'not gpu' --numprocesses auto --maxprocesses 4
+
+test-gpu: install
+	@$(VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU")'
+	$(VENV)/bin/pytest -m gpu
 
 # mypy can't follow the folders' mapping into one package, so it reads a tree of links.
 lint:
@@ -9,3 +32,10 @@ lint:
 	tree=$$(mktemp -d) && trap 'rm -r "$$tree"' EXIT && mkdir "$$tree/llmctl" && \
 	ln -s "$(CURDIR)"/api/*.py $(foreach d,recipes runtime quant builder bench cli,"$(CURDIR)/$(d)") "$$tree/llmctl" && \
 	MYPYPATH="$$tree" $(VENV)/bin/mypy -p llmctl
+
+wheel-check: install
+	.ci/check-wheel $(VENV)
+
+# Rewrites the table of keys in docs/recipes.md from the schema.
+docs:
+	$(VENV)/bin/python -m llmctl.recipes.reference docs/recipes.md

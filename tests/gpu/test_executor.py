@@ -31,7 +31,7 @@ pytestmark = pytest.mark.gpu
 def test_float32_greedy_tokens_match_transformers(model_type, options, runtime, tmp_path):
     folder = save_tiny_model(tmp_path, model_type, **options)
     prompts = random_prompts([1, 300, 16, 129, 7, 64, 3, 200, 31])
-    prompts.append(prompts[1][:200] + [5])
+    prompts.append([*prompts[1][:200], 5])
     model = reference_model(folder)
     executor = start(
         folder, dtype="float32", build={"max_num_tokens": 128, "max_batch_size": 7}, runtime=runtime

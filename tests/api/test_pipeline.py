@@ -1,0 +1,104 @@
+import dataclasses
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from llmctl import GateError, InputError, builder, cache, load_recipe, pipeline, quant
+from llmctl.quant.record import CalibrationRecord
+from tests.tiny_models import save_tiny_model
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The names of the steps that really ran."""
+    ran = []
+
+    def counted(module, name):
+        step = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *arguments: ran.append(name) or step(*arguments))
+
+    counted(quant, "quantize")
+    counted(builder, "build_engine")
+    return ran
+
+
+@pytest.fixture
+def recipe(tiny_llama, tmp_path):
+    model, data = shutil.copytree(tiny_llama, tmp_path / "model"), tmp_path / "data.txt"
+    data.write_text("one line\nanother line\nand a third\n")
+    values = {"model": model, "backend": "torch", "quantization.calibration": {"dataset": data, "samples": 2}}
+    return lambda *overrides: load_recipe(values=values, overrides=overrides)
+
+
+def test_each_change_repeats_only_the_steps_that_it_shapes(recipe, steps, tmp_path):
+    def after(*overrides):
+        steps.clear()
+        pipeline.engine_for(recipe(*overrides))
+        return steps
+
+    assert after() == ["quantize", "build_engine"]
+    assert after() == []
+    assert after("runtime.max_batch_size=2", "bench.isl=5", "quantization.max_perplexity_increase=1e9") == []
+    assert after("build.max_batch_size=2") == ["build_engine"]
+    assert after("quantization.kv_cache=fp8") == ["quantize", "build_engine"]
+    (tmp_path / "data.txt").write_text("some other\ntext to\nread\n")
+    assert after() == ["quantize", "build_engine"]
+    save_tiny_model(tmp_path / "model", seed=1)
+    assert after() == ["quantize", "build_engine"]
+
+
+def test_a_limit_that_can_never_hold_is_refused_before_calibration(recipe, steps):
+    with pytest.raises(InputError, match="2048"):
+        pipeline.engine_for(recipe("build.max_seq_len=4096"))
+    assert steps == []
+
+
+def test_the_loss_limit_holds_on_a_cache_hit_and_writes_no_output(recipe, tmp_path):
+    source = pipeline.checkpoint_for(recipe(), tmp_path / "fp8").folder
+    record = CalibrationRecord.read(source)
+    dataclasses.replace(record, perplexity_after=1.05 * record.perplexity_before).write(source)
+    pipeline.build(recipe(f"model={source}"))
+    strict = recipe(f"model={source}", "quantization.max_perplexity_increase=4")
+    for step in (pipeline.build, pipeline.checkpoint_for):
+        with pytest.raises(GateError, match=r"\+5\.0%"):
+            step(strict, output=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("output", [None, "out"])
+def test_a_damaged_engine_is_no_cache_hit(recipe, tmp_path, output):
+    plain, output = recipe("quantization=none"), output and tmp_path / output
+    (weights,) = pipeline.build(plain, output=output).checkpoint.weight_files()
+    weights.write_bytes(weights.read_bytes()[:-2] + b"xx")
+    pipeline.build(plain, output=output).verify()
+
+
+def test_racing_builds_do_the_work_once(recipe, steps):
+    with ThreadPoolExecutor(3) as pool:
+        engines = list(pool.map(pipeline.engine_for, [recipe("weights=random")] * 3))
+    assert len({engine.folder for engine in engines}) == 1
+    assert steps == ["quantize", "build_engine"]
+
+
+def test_the_last_build_is_remembered_for_each_folder_with_its_run_settings(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert pipeline.last_built() == (load_recipe("fp8.yaml"), None)
+    pipeline.build(recipe("quantization=none"))
+    built = pipeline.build(recipe("quantization=none", "runtime.max_batch_size=3"))
+    remembered, engine = pipeline.last_built()
+    assert (engine.folder, remembered.runtime.max_batch_size) == (built.folder, 3)
+    monkeypatch.chdir(tmp_path / "model")
+    assert pipeline.last_built()[1] is None
+    monkeypatch.chdir(tmp_path)
+    cache.remove(*cache.entries())
+    assert pipeline.last_built()[1] is None
+
+
+def test_an_engine_cannot_vouch_for_its_own_code(recipe, tmp_path):
+    (tmp_path / "model/custom.py").write_text("")
+    folder = pipeline.build(recipe("quantization=none", "trust_remote_code=true")).folder
+    untrusting, engine = pipeline.open_engine(folder)
+    with pytest.raises(InputError, match="trust_remote_code"):
+        pipeline.engine_for(untrusting, engine)
+    assert pipeline.engine_for(load_recipe(untrusting, values={"trust_remote_code": True}), engine) is engine

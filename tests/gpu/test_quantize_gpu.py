@@ -1,0 +1,39 @@
+"""Calibration and `LLM` on a GPU."""
+
+import gc
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from llmctl import LLM, SamplingParams, load_recipe, quant
+from llmctl.quant import calibration
+from llmctl.quant.record import CalibrationRecord
+
+pytestmark = pytest.mark.gpu
+
+
+def test_a_gpu_calibrates_the_scales_that_a_cpu_does(tiny_llama, tmp_path, monkeypatch):
+    data = tmp_path / "data.txt"
+    data.write_text("".join(f"Line {number} of the text, {'and more ' * number}\n" for number in range(24)))
+    wanted = {"kv_cache": "fp8", "calibration": {"dataset": data, "samples": 8}}
+    recipe = load_recipe(values={"model": tiny_llama, "quantization": wanted})
+    on_gpu = quant.quantize(recipe, tmp_path / "gpu")
+    monkeypatch.setattr(calibration, "default_device", lambda: torch.device("cpu"))
+    on_cpu = quant.quantize(recipe, tmp_path / "cpu")
+    assert CalibrationRecord.read(on_gpu.folder).device == "cuda"
+    found, expected = (load_file(checkpoint.weight_files()[0]) for checkpoint in (on_gpu, on_cpu))
+    assert found.keys() == expected.keys()
+    for name in (name for name in expected if name.endswith("_scale")):
+        assert found[name].item() == pytest.approx(expected[name].item(), rel=0.1), name
+
+
+def test_an_llm_quantizes_on_the_way_and_gives_its_memory_back(tiny_llama):
+    wanted = {"kv_cache": "fp8", "calibration": {"dataset": "self", "samples": 8, "max_seq_len": 32}}
+    with LLM(tiny_llama, backend="torch", quantization=wanted, max_batch_size=2048) as llm:
+        outputs = llm.generate(["Hello", "é" * 40], SamplingParams(max_tokens=9, ignore_eos=True))
+        assert [len(output.outputs[0].token_ids) for output in outputs] == [9, 9]
+        running = torch.cuda.memory_allocated()
+    gc.collect()
+    cache_bytes = 2048 * 2048 * 128  # Sequences, positions, and bytes a token.
+    assert running - torch.cuda.memory_allocated() >= cache_bytes
