@@ -77,8 +77,9 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
         else:
             from llmctl.quant.calibration import calibrate
 
-            _copy(hub.model_files(source, weights=False), staged)
             calibrate(recipe, Checkpoint.open(source), staged)
+            small = hub.model_files(source, weights=False)
+            _copy([file for file in small if file.name not in ("config.json", QUANT_CONFIG)], staged)
     return Checkpoint.open(output.expanduser())
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from llmctl.runtime.checkpoint import Checkpoint
@@ -28,11 +28,15 @@ def _quiet() -> Iterator[None]:
     """ModelOpt prints to stdout, which is for results. What it says goes to the debug log."""
     bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
+    theirs = logging.getLogger("modelopt")
+    level = theirs.level
+    theirs.setLevel(level if logger.isEnabledFor(logging.DEBUG) else logging.ERROR)
     with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings(record=True) as warned:
         try:
             yield
         finally:
             logger.debug("%s", "\n".join([printed.getvalue(), *(str(each.message) for each in warned)]))
+            theirs.setLevel(level)
             if bars:
                 transformers_logging.enable_progress_bar()
 
@@ -72,6 +76,7 @@ def export(model: Any, stored_as: torch.dtype, folder: Path) -> None:
     for parameter in model.parameters():  # Not `model.to`, which would round the measured ranges too.
         parameter.data = parameter.data.to(stored_as)
     model.config.dtype = stored_as
+    model.generation_config = GenerationConfig()  # Many published ones are too sloppy to be saved again.
     with _quiet(), torch.no_grad():
         from modelopt.torch.export import export_hf_checkpoint
 

@@ -63,9 +63,8 @@ def own_samples(
     size = _batch_size(config, length, device)
     batches = [prompts[start : start + size] for start in range(0, count, size)]
     steps = length - max(map(len, prompts))
-    # The model's own settings would end samples early, or make them greedy.
-    published, model.generation_config = model.generation_config, GenerationConfig()
-    settings = GenerationConfig(do_sample=True, top_k=50, max_new_tokens=steps, pad_token_id=0)
+    # Replaced, not overridden: the model's own settings would end samples early, or make them greedy.
+    model.generation_config = GenerationConfig(do_sample=True, top_k=50, max_new_tokens=steps, pad_token_id=0)
     samples = []
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -83,11 +82,9 @@ def own_samples(
             output = model.generate(
                 ids.clamp(min=0),
                 attention_mask=(ids >= 0).long(),
-                generation_config=settings,
                 logits_processor=LogitsProcessorList([count_step]),
             )
             samples += [prompt + new for prompt, new in zip(batch, output[:, width:].tolist(), strict=True)]
-    model.generation_config = published
     return samples
 
 

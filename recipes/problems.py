@@ -37,6 +37,8 @@ def explain(failure: ValidationError) -> list[tuple[Key, str]]:
             message = f"the key {dotted(key)!r} is required; add it"
         elif error["type"] == "value_error":
             message = f"{dotted(key)}: {error['ctx']['error']}" if key else str(error["ctx"]["error"])
+        elif error["type"] == "list_type":
+            message = f"{dotted(key)} is {found}, but should be a list; write it as [a, b]"
         elif error["type"] == "model_type":
             message = f"{dotted(key)} is a section, not {found}; put its keys under it, indented"
         else:
@@ -55,6 +57,8 @@ def _known_part(location: Key) -> tuple[Key, Any]:
     """The start of an error's location that is keys of the schema, and the last key's type."""
     annotation: Any = Recipe
     for depth, name in enumerate(location):
+        if isinstance(name, int):  # An item of a list.
+            continue
         section = section_in(annotation)
         if not section or name not in section.model_fields:
             return location[:depth], annotation
@@ -63,6 +67,7 @@ def _known_part(location: Key) -> tuple[Key, Any]:
 
 
 def _unknown_key(key: Key) -> str:
+    key = tuple(part for part in key[:-1] if not isinstance(part, int)) + key[-1:]
     name, known = str(key[-1]), list(keys_of(Recipe))
     spelling = name.lower().replace("-", "_")
     siblings = [str(other[-1]) for other in known if other[:-1] == key[:-1]]

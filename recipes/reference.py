@@ -1,4 +1,4 @@
-"""The table of a recipe's keys, from the schema. Run as a script, it rewrites the table in a Markdown file."""
+"""The table of a recipe's keys, from the schema. As a script, it rewrites the table in a Markdown file."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from llmctl.recipes.schema import Recipe
 from llmctl.recipes.section import Section, alternatives, section_in
 
 MARK = "<!-- `make docs` writes the rest of this page from the schema. -->"
-_TYPES = {int: "integer", float: "number", str: "text", bool: "true or false"}
+_TYPES = {int: "integer", float: "number", str: "text", bool: "true or false", dict: "mapping"}
 
 
 def with_reference(page: str) -> str:
@@ -41,16 +41,16 @@ def _tables(section: type[Section], path: str) -> Iterator[str]:
 
 
 def _values(annotation: Any) -> str:
-    if section_in(annotation):
-        return "section"
     names = []
     for kind in alternatives(annotation):
         if get_origin(kind) is list:
             names.append(f"list of {_values(get_args(kind)[0])}")
         elif isinstance(kind, str | int):
             names.append(_written(kind))
+        elif section_in(kind):
+            names.append("section")
         elif kind is not NoneType:
-            names.append(_TYPES.get(kind, "any"))
+            names.append(_TYPES.get(get_origin(kind) or kind, "any"))
     return ", ".join(names)
 
 

@@ -41,8 +41,8 @@ def alternatives(annotation: Any) -> list[Any]:
 
 
 def section_in(annotation: Any) -> type[Section] | None:
-    """The section that a key holds, if it holds one."""
-    kinds = alternatives(annotation)
+    """The section that a key holds, alone or in a list, if it holds one."""
+    kinds = [get_args(kind)[0] if get_origin(kind) is list else kind for kind in alternatives(annotation)]
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
@@ -59,6 +59,8 @@ def _normalize(value: Any, annotation: Any) -> Any:
     elif isinstance(value, bool) and bool not in allowed and Any not in allowed:
         raise ValueError(f"can't be {str(value).lower()}, since it is not a switch")
     elif value is None and NoneType not in allowed:
+        if get_origin(annotation) is list:
+            return []
         return {} if section_in(annotation) else "none" if "none" in allowed else None
     elif isinstance(value, list):
         for kind in allowed:

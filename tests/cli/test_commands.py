@@ -102,8 +102,10 @@ def test_each_sampling_parameter_has_a_flag():
 
 
 def test_sampling_flags_reach_the_executor(cli, tiny_llama):
-    flags = "--max-tokens 30 --temperature 2 --top-k 40 --top-p 0.9 --min-p 0.1 --seed 0 -n 2 --stop e --ignore-eos"
-    (line,) = lines(cli(f"run --recipe r.yaml --json --logprobs --prompt-logprobs {flags} Hello"))
+    flags = "--max-tokens 30 --temperature 2 --top-k 40 --top-p 0.9 --min-p 0.1 --seed 0 -n 2 --stop e"
+    (line,) = lines(
+        cli(f"run --recipe r.yaml --json --ignore-eos --logprobs --prompt-logprobs {flags} Hello")
+    )
     params = SamplingParams(
         max_tokens=30, temperature=2, top_k=40, top_p=0.9, min_p=0.1, seed=0, n=2, stop="e", ignore_eos=True
     )

@@ -114,9 +114,14 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("model: " + "[" * 100_000, "nested more than 16 deep"),
         ("model: &self [*self]", "nested more than 16 deep"),
         (BOMB, "more than 10000 values"),
+        (
+            "model: a\nbuild:\n  plugins:\n  - name: x\n    layer: 1",
+            ":5: unknown key 'layer'; did you mean 'layers'?",
+        ),
+        ("model: a\nbuild:\n  targets: sm89", ":3: build.targets is 'sm89', but should be a list"),
         ("model: a\nruntime: {kv_cache_config: {free_gpu_memory_fraction: nan}}", "finite"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_file_that_is_no_recipe_is_refused(write, content, message):
     path = write(content)
