@@ -11,8 +11,8 @@ from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.engine import Engine
 
-ALIASES = {"build_config": "build", "quant_config": "quantization"}
-"""TensorRT-LLM's names for two sections."""
+ALIASES = {"build_config": "build"}
+"""TensorRT-LLM's name for that section."""
 
 
 def resolve_arguments(

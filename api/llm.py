@@ -102,7 +102,7 @@ class LLM:
         items: Any = prompts if isinstance(prompts, str | Mapping) else _listed(prompts)
         if not isinstance(items, list) or (items and isinstance(items[0], Integral)):
             return self.submit(items, *_each(sampling_params, 1)).result()
-        outputs = []
+        outputs: list[RequestOutput] = []
         with progress("Generating", len(items), show=use_tqdm) as advance:
             for output in self.generate_each(zip(items, _each(sampling_params, len(items)), strict=True)):
                 if isinstance(output, FailedOutput):

@@ -12,7 +12,7 @@ from llmctl.quant.record import CalibrationRecord
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime import hub, store
+from llmctl.runtime import hub, machine, store
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.files import read_json
@@ -38,22 +38,16 @@ def checkpoint_for(recipe: Recipe, output: Path | None = None) -> Checkpoint:
 
 
 def engine_for(recipe: Recipe, opened: Engine | None = None) -> Engine:
-    """The recipe's engine, from the cache if it is there. If `opened` is given: that, once checked."""
+    """The engine to run a recipe on: `opened`, once checked, else the cached one, built if need be."""
     if opened:
         _check_against(opened, recipe)
         return opened
-    builder.check_targets(recipe)
-    source = _Source.of(recipe)
-    Limits.resolve(Checkpoint.open(source.folder).config, recipe.build, recipe.runtime)  # Before any work.
-    folder = cache.folder_for("engine", recipe.model, [source.key, builder.build_key(recipe)])
-    if not (engine := _sound_engine(folder)):
-        with cache.writing(folder):
-            if not (engine := _sound_engine(folder)):
-                return builder.build_engine(recipe, _checkpoint(recipe, source), folder)
-    logger.info("Cache hit: the engine is up to date")
-    cache.mark_used(folder)
-    _review(recipe, engine.checkpoint.folder, cached=True)
-    return engine
+    if recipe.backend == "tensorrt" and machine.find_gpu() is None:
+        raise InputError(
+            "the tensorrt back end can't run: it needs an NVIDIA GPU, and there is none here; "
+            "use the torch back end, or only build the engine with `llmctl build`"
+        )
+    return _engine(recipe)
 
 
 def build(recipe: Recipe, opened: Engine | None = None, output: Path | None = None) -> Engine:
@@ -64,7 +58,7 @@ def build(recipe: Recipe, opened: Engine | None = None, output: Path | None = No
         _check_against(opened, recipe)
         engine = builder.rebuild_engine(opened, recipe, output)
     else:
-        engine = engine_for(recipe)
+        engine = _engine(recipe)
         if output:
             engine = save_engine(engine, recipe, output)
         elif _as_used(engine, recipe) != engine.recipe:
@@ -131,10 +125,40 @@ class _Source:
             raise InputError(
                 f"{recipe.model} is an engine; its model is in {Path(recipe.model) / CHECKPOINT}"
             )
+        gpu, wanted = machine.find_gpu(), recipe.quantization
+        fp8 = wanted and "fp8" in (wanted.algo, wanted.kv_cache)
+        if fp8 and gpu and int(gpu.target[2:]) < 89 and not recipe.build.targets:
+            raise InputError(
+                f"FP8 needs compute capability 8.9, which the {gpu} lacks; use a recipe such as bf16.yaml"
+            )
         pretrained = recipe.weights == "pretrained"
         folder = hub.fetch_model(recipe.model, weights=pretrained, trust_remote_code=recipe.trust_remote_code)
         final = quant.used_as_it_is(recipe, folder)
         return cls(folder, final, [__version__, quant.checkpoint_key(recipe, folder)])
+
+
+def _engine(recipe: Recipe) -> Engine:
+    builder.check_targets(recipe)
+    source = _Source.of(recipe)
+    config = Checkpoint.open(source.folder).config
+    Limits.resolve(config, recipe.build, recipe.runtime)  # Refuses them before any work is done.
+    longest = Limits.resolve(config, recipe.build).max_seq_len
+    key = builder.build_key(load_recipe(recipe, values={"build.max_seq_len": longest}))
+    folder = cache.folder_for("engine", recipe.model, [source.key, key])
+
+    def cached() -> Engine | None:
+        engine = _sound_engine(folder)
+        # `build --engine` may have rebuilt it in place, to another recipe.
+        return engine if engine and builder.build_key(engine.recipe) == key else None
+
+    if not (engine := cached()):
+        with cache.writing(folder):
+            if not (engine := cached()):
+                return builder.build_engine(recipe, _checkpoint(recipe, source), folder)
+    logger.info("Cache hit: the engine is up to date")
+    cache.mark_used(folder)
+    _review(recipe, engine.checkpoint.folder, cached=True)
+    return engine
 
 
 def _checkpoint(recipe: Recipe, source: _Source) -> Path:
@@ -160,7 +184,7 @@ def _review(recipe: Recipe, checkpoint: Path, *, cached: bool) -> None:
         if cached and record.fallback_from:
             logger.warning(
                 "it was calibrated on the model's own samples, since %s could not be reached; "
-                "to try that again, remove it with `llmctl cache prune`",
+                "to try that again, empty the cache with `llmctl cache prune --all`",
                 record.fallback_from,
             )
         record.judge(wanted)

@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -36,7 +37,7 @@ def root(
     """Take a Hugging Face model to a fast inference engine. Start with: llmctl run --recipe fp8.yaml Hello"""
 
 
-for name, command in {
+COMMANDS: dict[str, Callable[..., None]] = {
     "quantize": steps.quantize,
     "build": steps.build,
     "run": run.run,
@@ -45,7 +46,8 @@ for name, command in {
     "compare": measure_compare.compare,
     "inspect": engines.inspect,
     "doctor": engines.doctor,
-}.items():
+}
+for name, command in COMMANDS.items():
     app.command(name)(guarded(command))
 
 for name, module in {"recipes": recipes, "cache": cache}.items():

@@ -46,7 +46,7 @@ def list_entries(as_json: options.JsonOption = False) -> None:
 
 def prune(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="Entries to remove, however new.")
+        list[str] | None, typer.Argument(metavar="NAME", help="Entries to remove, however new.")
     ] = None,
     older_than: Annotated[
         float | None,

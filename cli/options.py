@@ -89,22 +89,3 @@ def select_recipe(
         source, opened = pipeline.open_engine(engine, check_plans=check_plans)
     values = {key: value for key, value in (("model", model), ("backend", backend)) if value is not None}
     return load_recipe(source, extra_options=extra_options, values=values, overrides=overrides or ()), opened
-
-
-def select_engine(
-    recipe: str | None = None,
-    engine: Path | None = None,
-    model: str | None = None,
-    backend: str | None = None,
-    overrides: list[str] | None = None,
-    extra_options: Path | None = None,
-    *,
-    or_last_built: bool = False,
-) -> "tuple[Recipe, Engine]":
-    """`select_recipe`, then the steps that are lacking. Run it with `engine.start(recipe)`."""
-    from llmctl import pipeline
-
-    chosen, opened = select_recipe(
-        recipe, engine, model, backend, overrides, extra_options, or_last_built=or_last_built
-    )
-    return chosen, pipeline.engine_for(chosen, opened)

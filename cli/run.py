@@ -27,9 +27,7 @@ def _sampling(flag: str, metavar: str | None, description: str) -> Any:
 
 
 def run(
-    prompts: Annotated[
-        list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Texts to continue.")
-    ] = None,
+    prompts: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Texts to continue.")] = None,
     recipe: options.RecipeOption = None,
     engine: options.EngineOption = None,
     model: options.ModelOption = None,

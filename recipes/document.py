@@ -120,9 +120,10 @@ def _check_nesting(text: str) -> None:
     depth = 0
     for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        _check_limits(event.start_mark.line + 1, depth, count // 3)
+        line = event.start_mark.line + 1 if event.start_mark else 0
+        _check_limits(line, depth, count // 3)
         if getattr(event, "tag", None):
-            raise _UnreadableError(event.start_mark.line + 1, "YAML tags (`!...`) are not allowed; remove it")
+            raise _UnreadableError(line, "YAML tags (`!...`) are not allowed; remove it")
 
 
 def _check_limits(line: int, depth: int, values: int) -> None:

@@ -50,6 +50,6 @@ class Recipe(Section):
     """What runs the dense layers. A back end asked for by name never falls back."""
     quantization: QuantizationConfig | None = None
     """Absent: none, or whatever the checkpoint already has."""
-    build: BuildConfig = Field(default_factory=BuildConfig)
+    build: BuildConfig = Field(default_factory=lambda: BuildConfig.from_dict({}))
     runtime: RuntimeConfig = Field(default_factory=lambda: RuntimeConfig.from_dict({}))
     bench: BenchConfig = Field(default_factory=BenchConfig)

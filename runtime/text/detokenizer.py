@@ -21,6 +21,7 @@ class Detokenizer:
         self._decode, self._stop = tokenizer.decode, stop
         self._held = ""
         self._stopped = False
+        self._taken = 0  # How many characters of the window's text have been dealt with.
         self._restart(self._context(prompt_ids))
 
     def push(self, token_id: int) -> bool:

@@ -6,6 +6,7 @@ import pytest
 
 from llmctl import GateError, InputError, builder, cache, load_recipe, pipeline, quant
 from llmctl.quant.record import CalibrationRecord
+from llmctl.runtime import machine
 from tests.tiny_models import save_tiny_model
 
 
@@ -52,6 +53,25 @@ def test_a_limit_that_can_never_hold_is_refused_before_calibration(recipe, steps
     with pytest.raises(InputError, match="2048"):
         pipeline.engine_for(recipe("build.max_seq_len=4096"))
     assert steps == []
+
+
+@pytest.mark.parametrize(
+    ("gpu", "backend", "message"),
+    [(None, "tensorrt", "needs an NVIDIA GPU"), (machine.Gpu("A100", "sm80", 0, "13.0"), "torch", "8.9")],
+)
+def test_what_this_machine_cannot_run_is_refused_before_any_work(
+    recipe, steps, monkeypatch, gpu, backend, message
+):
+    monkeypatch.setattr(machine, "find_gpu", lambda: gpu)
+    with pytest.raises(InputError, match=message):
+        pipeline.engine_for(recipe(f"backend={backend}"))
+    assert steps == []
+
+
+def test_a_cached_engine_that_was_rebuilt_in_place_is_no_cache_hit(recipe):
+    plain = recipe("quantization=none")
+    pipeline.build(recipe("quantization=none", "build.max_batch_size=1"), pipeline.build(plain))
+    assert pipeline.build(plain).recipe.build.max_batch_size == 256
 
 
 def test_the_loss_limit_holds_on_a_cache_hit_and_writes_no_output(recipe, tmp_path):
