@@ -1,7 +1,7 @@
 """What a caller asks of the executor, and what comes back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -50,8 +50,13 @@ class SamplingParams:
         check("top_p", Real, math.ulp(0), 1, "above 0 and at most 1")
         check("min_p", Real, 0, 1, "from 0 to 1")
         check("seed", Integral, -math.inf, math.inf, "an integer")
-        if not all(isinstance(text, str) and text for text in self.stop_strings):
+        if not isinstance(self.stop, str | Collection | None) or not all(
+            isinstance(text, str) and text for text in self.stop_strings
+        ):
             raise InputError(f"stop must hold strings that are not empty, not {self.stop!r}")
+        ids = self.stop_token_ids or ()
+        if not isinstance(ids, Collection) or not all(isinstance(token, Integral) for token in ids):
+            raise InputError(f"stop_token_ids must be a list of integers, not {ids!r}")
         if self.stop_strings and not self.detokenize:
             raise InputError("stop strings are matched on the text, so they need detokenize=True")
 

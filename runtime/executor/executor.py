@@ -173,7 +173,7 @@ class Executor:
     def _collect(self, step: InFlight) -> list[RequestOutput]:
         draws = step.launch.draws()
         tokens, logprobs, now = draws["token"].tolist(), draws["logprob"].tolist(), time.perf_counter()
-        advanced = {}
+        advanced: dict[RequestOutput, None] = {}
         for row, sequence in step.outputs:
             if sequence.output.finish_reason:  # It stopped after this step was launched: drop the surplus.
                 continue
