@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from llmctl.bench.gates import Gate
 from llmctl.bench.report import Report
-from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import Recipe
 
 Setting = dict[str, str]
 """Dotted recipe keys, or `recipe`, and their values as typed."""
@@ -21,7 +21,8 @@ def parse_sweeps(sweeps: Sequence[str]) -> list[Setting]:
     for sweep in sweeps:
         key, _, listed = sweep.partition("=")
         key = key.strip().replace("-", "_")
-        key = f"bench.{key}" if key.split(".")[0] in BenchConfig.model_fields else key
+        if key and key.split(".")[0] not in ("recipe", *Recipe.model_fields):
+            key = f"bench.{key}"
         values = [value.strip() for value in re.split(r",(?![^\[{]*[\]}])", listed)]
         if not key or not all(values):
             raise InputError(f"--sweep {sweep!r}: expected a key and its values, such as concurrency=1,8,64")

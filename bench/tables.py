@@ -149,7 +149,7 @@ def _sweep(runs: list[Report]) -> Table:
 
 def _profile(profile: dict[str, Any]) -> Iterator[Table]:
     shares = ("products", "attention", "other", "idle", "idle_between_steps")
-    kinds = {kind: profile[kind] for kind in ("prefill", "decode") if kind in profile}
+    kinds: dict[str, Any] = {kind: profile[kind] for kind in ("prefill", "decode") if kind in profile}
     kinds["all"] = profile
     rows = [
         ["Steps (recorded)", *(f"{each['steps']:,} ({each['recorded_steps']})" for each in kinds.values())],
