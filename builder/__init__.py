@@ -1,6 +1,6 @@
 """From a checkpoint to an engine folder. Only a child process imports torch, ONNX and TensorRT."""
 
-from llmctl.builder.assemble import build_engine, build_key, copy_engine, rebuild_engine
+from llmctl.builder.assemble import build_engine, build_key, rebuild_engine
 from llmctl.builder.targets import check_targets
 
-__all__ = ["build_engine", "build_key", "check_targets", "copy_engine", "rebuild_engine"]
+__all__ = ["build_engine", "build_key", "check_targets", "rebuild_engine"]

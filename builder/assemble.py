@@ -57,6 +57,8 @@ def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
             logger.info("Building no TensorRT plans, because %s", toolchain)
         else:
             logger.info("Building %s plans with %s", spec.dtype, spec)
+            if (gpu := machine.find_gpu()) and gpu.target not in spec.targets:
+                logger.warning("they will not run on this machine's %s, which build.targets omits", gpu)
             versions[spec.library] = spec.version
             job = {"folder": str(folder), "recipe": recipe.to_dict(), "plans": spec.model_dump()}
             with progress("Compiling and probing", _count_plans(source, spec.library) + 1) as advance:
@@ -85,11 +87,6 @@ def rebuild_engine(engine: Engine, recipe: Recipe | None = None, output: Path | 
             )
     engine.verify(CHECKPOINT)
     return build_engine(recipe, engine.checkpoint.folder, output or engine.folder)
-
-
-def copy_engine(engine: Engine, output: Path) -> Engine:
-    store.copy_folder(engine.folder, output)
-    return Engine.open(output)
 
 
 def _count_plans(source: Checkpoint, library: str) -> int:

@@ -1,6 +1,7 @@
 """Compiling in a child process, so that a crash in TensorRT becomes an error with its log."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -14,14 +15,19 @@ from llmctl.runtime import store
 
 COMMAND = [sys.executable, "-P", "-m", "llmctl.builder.worker"]
 LINES_QUOTED = 12
+REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+"""Has glibc keep a layer's memory for the next one. Faulting it in anew takes longer than compiling."""
 
 
 def run_worker(job: dict[str, Any], advance: Callable[[int], None]) -> None:
     failure: dict[str, Any] = {}
+    environment = {**REUSE_MEMORY, **os.environ}
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as log:
         request.write(json.dumps(job).encode())
         request.seek(0)
-        with subprocess.Popen(COMMAND, stdin=request, stdout=subprocess.PIPE, stderr=log) as child:
+        with subprocess.Popen(
+            COMMAND, stdin=request, stdout=subprocess.PIPE, stderr=log, env=environment
+        ) as child:
             try:
                 for line in child.stdout or ():
                     if line.startswith(b'{"done"'):

@@ -5,6 +5,7 @@ import torch
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.fp8 import FP8, widen
 from llmctl.runtime.limits import Limits
 from llmctl.runtime.models.decoder import decode
 from llmctl.runtime.models.weights import Linear, WeightReader
@@ -15,6 +16,7 @@ TEXTS = ("The capital of France is Paris, and", "def add(a, b): return a", "Wate
 TOKENS_EACH = 8
 NOISE = 2**-8
 """One rounding to bfloat16, relative."""
+VALUES_AT_ONCE = 2**20
 MARGIN, FLOOR = 2.0, 0.01
 
 
@@ -30,10 +32,21 @@ class TwinOps(PlainOps):
         self._generator = torch.Generator().manual_seed(0)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        y = super().linear(x, linear)
+        # A few rows of the weight at a time, so that their float32 copy never leaves the CPU's cache.
+        x, rows = widen(x), max(1, VALUES_AT_ONCE // x.shape[1])
+        y = torch.cat([_float32(part) @ x.T for part in linear.weight.split(rows)]).T * linear.scale
+        y = (y if linear.bias is None else y + linear.bias).to(self.dtype).contiguous()
         twin = y[len(y) // 2 :]
         twin.copy_(twin * (1 + NOISE * torch.randn(twin.shape, generator=self._generator)))
         return y
+
+
+def _float32(weight: torch.Tensor) -> torch.Tensor:
+    """A finite FP8 number's bits, moved to their places in a float16, are that number over 256."""
+    if weight.dtype != FP8:
+        return weight.float()
+    bits = weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return bits.view(torch.float16).float().mul_(256)
 
 
 def make_probes(

@@ -64,7 +64,11 @@ class Engine:
 
     @property
     def rebuild_command(self) -> str:
-        return f"{_rebuild_command(self.folder)} --backend tensorrt"
+        """The command that gives it plans for this machine, whatever its recipe names."""
+        built = self.manifest.recipe.build
+        resets = " --set build.targets=null" if built.targets else ""
+        resets += " --set build.library=auto" if built.library != "auto" else ""
+        return f"{_rebuild_command(self.folder)} --backend tensorrt{resets}"
 
     def verify(self, under: str = "") -> None:
         """Compare the files whose paths start with `under` with their digests."""
@@ -90,6 +94,12 @@ class Engine:
 
     def _within_limits(self, recipe: Recipe) -> Recipe:
         config, built = self.checkpoint.config, self.manifest.recipe.build
+        for key in ("targets", "library", "plugins"):
+            if key in recipe.build.model_fields_set and getattr(recipe.build, key) != getattr(built, key):
+                raise InputError(
+                    f"build.{key} is fixed when an engine is built; "
+                    f"change it with `{_rebuild_command(self.folder)} --set`"
+                )
         for key in LIMITS:
             asked, most = getattr(recipe.build, key), getattr(built, key) or config.max_positions
             if asked is not None and asked > most:

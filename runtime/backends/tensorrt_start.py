@@ -11,7 +11,7 @@ from llmctl.runtime.backends.tensorrt_library import PlanError, load_library
 from llmctl.runtime.backends.tensorrt_plans import Plans
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.limits import Limits
-from llmctl.runtime.machine import Gpu
+from llmctl.runtime.machine import RTX, Gpu
 from llmctl.runtime.manifest import PLANS, PROBES, PlanSpec
 from llmctl.runtime.probes import Probes, probe_setup
 from llmctl.runtime.program import Program, RunPlan
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from llmctl.runtime.engine import Engine
 
 logger = logging.getLogger(__name__)
+
+SPECIALIZE = False
 
 
 def tensorrt_factory(engine: "Engine", spec: PlanSpec, gpu: Gpu, *, may_fall_back: bool) -> BackendFactory:
@@ -47,8 +49,11 @@ def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup) -> Backend:
         engine.verify(PLANS)
     program = Program.read(engine.folder)
     paths = [engine.folder / PLANS / step.plan for step in program.steps if isinstance(step, RunPlan)]
-    plans = Plans(load_library(spec.library), paths, setup.device, cache_file=local / "kernels")
-    backend = TensorRTBackend(setup, program, plans)
+    specialize = SPECIALIZE and spec.library == RTX
+    plans = Plans(
+        load_library(spec.library), paths, setup.device, specialize=specialize, cache_file=local / "kernels"
+    )
+    backend = TensorRTBackend(setup, program, plans, pad=specialize)
     if not trusted:
         limits = Limits.resolve(engine.checkpoint.config, engine.manifest.recipe.build)
         probes = Probes.read(engine.folder / PROBES)

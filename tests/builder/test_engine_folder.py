@@ -3,15 +3,20 @@
 import errno
 import hashlib
 import json
+import shlex
 import shutil
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
-from llmctl.builder import build_engine, child, copy_engine, rebuild_engine
+from llmctl import LLM
+from llmctl.builder import build_engine, child, rebuild_engine
+from llmctl.cli.app import app
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.backends.choice import obstacle
 from llmctl.runtime.diagnosis import describe_engine
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.request import SamplingParams
@@ -119,14 +124,24 @@ def test_a_manifest_that_is_not_understood_is_refused(values, message, engine):
         Engine.open(engine.folder)
 
 
-def test_rebuilding_mends_plans_and_changes_the_target(engine):
+def test_the_command_in_the_message_rebuilds_for_this_gpu(engine, pretend):
+    gpu, weights = pretend("sm120"), (engine.folder / WEIGHTS).read_bytes()
     (engine.folder / PLAN).write_text("cut")
-    weights, recipe = (engine.folder / WEIGHTS).read_bytes(), engine.recipe
-    recipe.build.targets = ["rtx5090"]
-    rebuilt = rebuild_engine(Engine.open(engine.folder, check_plans=False), recipe)
+    message = obstacle(engine.manifest.plans, gpu, "auto", engine.rebuild_command)
+    result = CliRunner().invoke(app, shlex.split(message.split("`")[1])[1:])
+    assert result.exit_code == 0, result.exception
+    rebuilt = Engine.open(engine.folder)
     rebuilt.verify()
-    assert (rebuilt.folder, rebuilt.manifest.targets) == (engine.folder, ["sm120"])
+    assert obstacle(rebuilt.manifest.plans, gpu, "auto", "") is None
     assert (engine.folder / WEIGHTS).read_bytes() == weights
+
+
+@pytest.mark.parametrize(("key", "value"), [("targets", ["sm120"]), ("plugins", [{"name": "soft_cap"}])])
+def test_what_is_fixed_in_an_engine_is_not_silently_ignored(key, value, engine):
+    recipe = engine.recipe
+    setattr(recipe.build, key, value)
+    with pytest.raises(InputError, match=f"build.{key} is fixed"):
+        engine.start(recipe)
 
 
 def test_rebuilding_blesses_no_altered_checkpoint_and_no_other_model(engine):
@@ -177,9 +192,8 @@ def test_a_damaged_checkpoint_is_bad_input_under_its_own_name(tiny_llama, tmp_pa
 def test_a_folder_of_the_users_is_not_overwritten(engine, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "thesis.tex").write_text("years")
-    for write in (rebuild_engine, copy_engine):
-        with pytest.raises(InputError, match=r"thesis\.tex"):
-            write(engine, output=tmp_path / "mine")
+    with pytest.raises(InputError, match=r"thesis\.tex"):
+        rebuild_engine(engine, output=tmp_path / "mine")
     assert [path.name for path in (tmp_path / "mine").iterdir()] == ["thesis.tex"]
 
 
@@ -187,8 +201,10 @@ def test_lower_limits_apply_and_leave_the_engines_own(engine, tmp_path):
     recipe = engine.recipe
     recipe.backend, recipe.runtime.max_batch_size = "torch", 2
     assert engine.start(recipe).setup.limits.max_batch_size == 2
-    for same in (engine, copy_engine(engine, tmp_path / "saved")):
-        assert (same.recipe.build.max_batch_size, same.recipe.runtime.max_batch_size) == (8, None)
+    with LLM(model=str(engine.folder), backend="torch", max_batch_size=2) as llm:
+        llm.save(tmp_path / "saved")
+    for same in (engine, Engine.open(tmp_path / "saved")):
+        assert same.recipe.build.max_batch_size == 8
 
 
 @pytest.mark.parametrize("section", ["build", "runtime"])

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from llmctl.builder.reference import make_probes
+from llmctl.builder.reference import _float32, make_probes
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends import tensorrt_start
 from llmctl.runtime.backends.tensorrt_library import PlanError
@@ -94,3 +94,9 @@ def test_probes_fit_the_smallest_engines(build, checkpoints):
     assert 0 < len(probes.logits) == sum(map(len, probes.prompts)) <= limits.max_num_tokens
     assert len(probes.prompts) <= limits.max_batch_size
     assert max(map(len, probes.prompts)) <= limits.max_seq_len
+
+
+def test_every_finite_fp8_number_is_widened_exactly():
+    numbers = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    finite = numbers.float().isfinite()
+    assert torch.equal(_float32(numbers)[finite], numbers.float()[finite])
