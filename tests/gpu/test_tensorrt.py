@@ -125,7 +125,10 @@ def test_enqueue_works_on_raw_pointers_inside_a_cuda_graph(fp8, tmp_path):
     setup = setup_for(tiny_checkpoint(tmp_path, fp8=fp8), torch.bfloat16, "cuda")
     plugin = next(iter(WeightReader(setup.checkpoint, setup.dtype, setup.device).model().layers)).attention
     plugin = replace(plugin, q_gain=1.0, k_gain=1.0, v_gain=1.0)
-    state, expected_state = prompt_state(setup, PROMPTS), prompt_state(setup, PROMPTS)
+    state, expected_state = (
+        prompt_state(setup, PROMPTS),
+        prompt_state(setup_for(tmp_path, setup.dtype), PROMPTS),
+    )
     source = torch.randn(sum(map(len, PROMPTS)), 128, generator=torch.Generator().manual_seed(0))
     source = source.to("cuda", setup.dtype)
     width, dtype = plugin.output(128, setup.dtype)
@@ -135,7 +138,8 @@ def test_enqueue_works_on_raw_pointers_inside_a_cuda_graph(fp8, tmp_path):
     )
     for step in (state, expected_state):
         step["cache.0"].view(torch.uint8).zero_()
-    plugin.reference(expected, source, *(expected_state[name] for name in plugin.state))
+    expected = expected.cpu()
+    plugin.reference(expected, source.cpu(), *(expected_state[name] for name in plugin.state))
     binding, names = (
         tensorrt_plugin._binding(trt)(plugin),
         {v: k for k, v in tensorrt_plugin.TORCH_TYPES.items()},
@@ -162,4 +166,4 @@ def test_enqueue_works_on_raw_pointers_inside_a_cuda_graph(fp8, tmp_path):
         tensor.view(torch.uint8).zero_()
     graph.replay()
     for got, want in ((out, expected), (state["cache.0"], expected_state["cache.0"])):
-        assert (widen(got) - widen(want)).norm() < (0.08 if fp8 else 0.02) * widen(want).norm()
+        assert (widen(got.cpu()) - widen(want)).norm() < (0.08 if fp8 else 0.02) * widen(want).norm()
