@@ -97,13 +97,16 @@ def _parse(document: Document, text: str) -> None:
     for number, line in enumerate(lines, 1):
         if re.match(r" *\t\s*[^\s#]", line):
             document.complain(number, "indented with a tab, which YAML forbids; indent with spaces")
+        if re.match(r"[^#'\"]*\xa0", line):  # Text copied from a web page has these.
+            document.complain(number, "holds a no-break space; retype it as a plain space")
+            lines[number - 1] = line.replace("\xa0", " ")
     # Elsewhere a tab is plain white space, which PyYAML stumbles over.
-    text = text.replace("\t", "  ")
+    text = "\n".join(lines).replace("\t", "  ")
     try:
         _check_nesting(text)
         root = yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        start = error.context_mark if "scanning" in (error.context or "") else error.problem_mark
+        start = ("scanning" in (error.context or "") and error.context_mark) or error.problem_mark
         cause = ", ".join(filter(None, (error.context, error.problem)))
         remedy = "write `key: value`, with the keys of a section indented alike"
         raise _UnreadableError(

@@ -122,9 +122,14 @@ class _Layers:
                     self._places.setdefault(here, place)
                     merge(into[name], item, here)
                 else:
-                    into[name], self._places[here], self._folders[here] = item, place, document.folder
+                    into[name], self._folders[here] = item, document.folder
+                    if isinstance(item, list):
+                        self._places = {k: p for k, p in self._places.items() if k[: len(here)] != here}
+                    self._places[here] = place
 
         merge(self.tree, value, ())
+        for inner, line in document.lines.items():  # Adds the keys inside lists.
+            self._places.setdefault((*key, *inner), Place(document.source, line))
 
     def recipe(self) -> Recipe:
         if self._readable:

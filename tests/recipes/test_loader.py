@@ -105,6 +105,8 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("- model", ":1: expected lines of `key: value`"),
         ("model: a\nbuild\ndtype: auto", ":2: not valid YAML"),
         ("model: a\n---\nmodel: b", "single document"),
+        ("```yaml\nmodel: a", ":1: not valid YAML"),
+        ("model: a\nbuild:\n\xa0\xa0max_seq_len:\xa08", ":3: holds a no-break space"),
         ("model: *nowhere", "undefined alias"),
         ("model: !!python/name:os.getcwd x", "tags"),
         ("model: a\ndtype: \x07", ":2: holds a control character"),
@@ -121,7 +123,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("model: a\nbuild:\n  targets: sm89", ":3: build.targets is 'sm89', but should be a list"),
         ("model: a\nruntime: {kv_cache_config: {free_gpu_memory_fraction: nan}}", "finite"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_file_that_is_no_recipe_is_refused(write, content, message):
     path = write(content)
