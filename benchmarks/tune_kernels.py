@@ -76,7 +76,7 @@ def attention_trial(decodes: tuple[int, ...], chunks: tuple[tuple[int, int], ...
 
 
 def linear_trial(name: str, count: int, tiles: LinearTiles | None) -> Trial:
-    """A norm, then the product, as in a layer. Several copies of the weights keep them out of the L2 cache."""
+    """A norm, then the product, as in a layer. Copies of the weights keep them out of the L2 cache."""
     width, depth = PRODUCTS[name]
     x, scale = tensor((count, depth), FP8), tensor((1,), torch.float32).fill_(0.008)
     weights = [tensor((width, depth), FP8, copy) for copy in range(8 if count <= 512 else 2)]

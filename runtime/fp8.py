@@ -8,7 +8,12 @@ FP8_MAX = 448.0
 
 def quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
     """The nearest FP8 value to `x / scale`, saturating."""
-    return (x.float() * (1 / scale)).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+    return (x.float() * (1 / scale)).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
+    """`x * factor`, which costs nothing in an unquantized model, where every factor is 1."""
+    return x if factor == 1 else x * factor
 
 
 def narrow(x: torch.Tensor, scale: float | None, dtype: torch.dtype) -> torch.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.fp8 import narrow, widen
+from llmctl.runtime.fp8 import narrow, scaled, widen
 from llmctl.runtime.models.weights import Linear, Norm
 from llmctl.runtime.plugins.base import Plugin
 
@@ -14,13 +14,17 @@ def add_norm(
     x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float, scale: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     residual = residual if x is None else x + residual
-    normed = F.rms_norm(residual.float(), weight.shape, weight.float(), eps)
+    value = residual.float()
+    factor = (
+        torch.linalg.vector_norm(value, dim=1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+    )
+    normed = (value * factor).mul_(weight)
     return narrow(normed, scale, residual.dtype), residual
 
 
 def swiglu(x: torch.Tensor, gains: tuple[float, ...], scale: float | None) -> torch.Tensor:
     gate, up = x.float().chunk(2, dim=1)
-    return narrow(F.silu(gate * gains[0]) * (up * gains[1]), scale, x.dtype)
+    return narrow(F.silu(scaled(gate, gains[0])).mul_(scaled(up, gains[1])), scale, x.dtype)
 
 
 class PlainOps:
@@ -42,7 +46,7 @@ class PlainOps:
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         if linear.input_scale is None:
             return F.linear(x, linear.weight, linear.bias)
-        product = F.linear(widen(x), widen(linear.weight)) * linear.scale
+        product = F.linear(widen(x), widen(linear.weight)).mul_(linear.scale)
         return (product if linear.bias is None else product + linear.bias).to(self.dtype)
 
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.fp8 import FP8, narrow, widen
+from llmctl.runtime.fp8 import FP8, narrow, scaled, widen
 from llmctl.runtime.plugins.base import Plugin
 
 
@@ -76,61 +76,61 @@ class PagedAttention(Plugin):
     def reference(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
         step = AttentionState(*state)
         q = self._rotate_and_cache(x, step)
-        result = torch.zeros_like(q)
-        if count := len(step.decodes):
-            positions = step.positions[:count, None]
-            result[:count] = self._attend(q[:count, None], positions, step.decodes, step)[:, 0]
-        for index, (first, length, _, _) in enumerate(step.spans.tolist()):
-            rows = slice(first, first + length)
-            result[rows] = self._attend(
-                q[None, rows], step.positions[None, rows], step.spans[index, 3:], step
-            )[0]
-        out.copy_(narrow(result.flatten(1), self.output_scale, out.dtype))
+        groups = [(slice(len(step.decodes)), step.decodes)] if len(step.decodes) else []
+        groups += [
+            (slice(span[0], span[0] + span[1]), step.spans[i, 3:])
+            for i, span in enumerate(step.spans.tolist())
+        ]
+        for rows, tables in groups:
+            result = self._attend(q[rows], step.positions[rows].view(len(tables), -1), tables, step)
+            out[rows] = narrow(result, self.output_scale, out.dtype)
 
     def _rotate_and_cache(self, x: torch.Tensor, step: AttentionState) -> torch.Tensor:
         """Cache the step's keys and values, and return its queries."""
         heads = x.float().view(len(x), -1, self.head_dim)
         q, k, v = heads.split([self.num_heads, self.num_kv_heads, self.num_kv_heads], dim=1)
-        q, k, v = q * self.q_gain, k * self.k_gain, v * self.v_gain
+        q, k, v = scaled(q, self.q_gain), scaled(k, self.k_gain), scaled(v, self.v_gain)
         if step.qk_norm is not None:
             q = F.rms_norm(q, (self.head_dim,), step.qk_norm[0], self.qk_norm_eps)
             k = F.rms_norm(k, (self.head_dim,), step.qk_norm[1], self.qk_norm_eps)
-        cos, sin = step.rope[step.positions, None].chunk(2, dim=-1)
+        cos, sin = step.rope.index_select(0, step.positions).view(len(x), 1, 2, -1).split(1, dim=2)
+        signed_sin = torch.cat([-sin, sin], dim=2)
 
         def rotate(t: torch.Tensor) -> torch.Tensor:
-            low, high = t.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+            halves = t.unflatten(2, (2, -1))
+            return (halves * cos).addcmul_(halves.flip(2), signed_sin).flatten(2)
 
         cache, fp8 = step.cache, step.cache.dtype == FP8
-        block, offset = step.slots // cache.shape[3], step.slots % cache.shape[3]
-        cache[block, :, 0, offset] = narrow(rotate(k), self.k_scale if fp8 else None, cache.dtype)
-        cache[block, :, 1, offset] = narrow(v, self.v_scale if fp8 else None, cache.dtype)
+        k = narrow(rotate(k), self.k_scale if fp8 else None, cache.dtype)
+        v = narrow(v, self.v_scale if fp8 else None, cache.dtype)
+        cache[step.slots // cache.shape[3], :, :, step.slots % cache.shape[3]] = torch.stack([k, v], dim=2)
         return rotate(q)
 
     def _attend(
         self, q: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor, step: AttentionState
     ) -> torch.Tensor:
-        """Attention for `[sequences, rows, heads, head_dim]` queries at `[sequences, rows]` positions."""
-        sequences, rows = positions.shape
-        block_size, group = step.cache.shape[3], self.num_heads // self.num_kv_heads
+        """Attention for queries at `[sequences, rows]` positions, whose last column is the latest."""
+        (sequences, rows), block_size = positions.shape, step.cache.shape[3]
         keys = torch.arange(int(positions.max()) + 1, device=q.device)
-        distance = positions[:, :, None] - keys
+        distance = positions[:, None, :, None] - keys
         visible = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
 
         # Shorter sequences repeat their last key, which the mask hides.
-        places = torch.minimum(keys, positions.amax(dim=1, keepdim=True))
+        places = torch.minimum(keys, positions[:, -1:])
+        planes = torch.arange(0, 2 * self.num_kv_heads * block_size, block_size, device=q.device)
         block = step.blocks[tables[:, None] + places // block_size].long()
-        head = torch.arange(self.num_kv_heads, device=q.device)[:, None]
-        entries = (
-            (block[:, None] * self.num_kv_heads + head) * 2 * block_size + places[:, None] % block_size
-        ).flatten()
-        cache = step.cache.view(-1, self.head_dim)
-        shape = (sequences, self.num_kv_heads, len(keys), self.head_dim)
-        k, v = (widen(cache.index_select(0, entries + half)).view(shape) for half in (0, block_size))
+        entries = (block * (len(planes) * block_size) + places % block_size)[:, None] + planes[:, None]
+        gathered = widen(step.cache.view(-1, self.head_dim).index_select(0, entries.flatten()))
+        k, v = gathered.view(sequences, self.num_kv_heads, 2, -1, self.head_dim).unbind(2)
 
-        # A KV head's query heads become extra rows, so that keys and values are not repeated.
         k_scale, v_scale = self.cache_scales(step.cache)
-        q = q.transpose(1, 2).reshape(sequences, self.num_kv_heads, group * rows, self.head_dim)
-        mask = visible.repeat(1, group, 1)[:, None]
-        result = F.scaled_dot_product_attention(q, k, v, mask, scale=k_scale * self.head_dim**-0.5)
-        return result.reshape(sequences, self.num_heads, rows, self.head_dim).transpose(1, 2) * v_scale
+        scale = k_scale * self.head_dim**-0.5
+        if rows == 1:  # A KV head's query heads become its rows, so that it is read once.
+            q = q.view(sequences, self.num_kv_heads, -1, self.head_dim)
+            result = F.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+        else:
+            q = q.view(sequences, rows, -1, self.head_dim).transpose(1, 2)
+            result = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True).transpose(
+                1, 2
+            )
+        return scaled(result.reshape(sequences * rows, -1), v_scale)
