@@ -1,5 +1,8 @@
 """Computing the probes' reference logits on the CPU, and how far from them a correct plan may be."""
 
+import os
+from concurrent.futures import Executor, ThreadPoolExecutor
+
 import torch
 
 from llmctl.runtime.backends.plain_ops import PlainOps
@@ -27,14 +30,16 @@ class TwinOps(PlainOps):
     amount that depends on the model. The distance between the halves measures that amount.
     """
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, pool: Executor) -> None:
         super().__init__(dtype)
+        self._pool = pool
         self._generator = torch.Generator().manual_seed(0)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         # A few rows of the weight at a time, so that their float32 copy never leaves the CPU's cache.
         x, rows = widen(x), max(1, VALUES_AT_ONCE // x.shape[1])
-        y = torch.cat([_float32(part) @ x.T for part in linear.weight.split(rows)]).T * linear.scale
+        parts = self._pool.map(lambda part: _float32(part) @ x.T, linear.weight.split(rows))
+        y = torch.cat(list(parts)).T * linear.scale
         y = (y if linear.bias is None else y + linear.bias).to(self.dtype).contiguous()
         twin = y[len(y) // 2 :]
         twin.copy_(twin * (1 + NOISE * torch.randn(twin.shape, generator=self._generator)))
@@ -53,8 +58,8 @@ def make_probes(
     checkpoint: Checkpoint, dtype: torch.dtype, limits: Limits, trust_remote_code: bool
 ) -> Probes:
     prompts, cpu = _prompts(checkpoint, limits, trust_remote_code), torch.device("cpu")
-    ops = TwinOps(dtype)
-    with torch.inference_mode():
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        ops = TwinOps(dtype, pool)
         ops.state = prompt_state(probe_setup(checkpoint, cpu, dtype, limits), prompts * 2)
         logits, twin = decode(ops, WeightReader(checkpoint, dtype, cpu).model()).chunk(2)
     return Probes(prompts, logits.clone(), MARGIN * logit_error(twin, logits) + FLOOR)

@@ -59,6 +59,7 @@ def main() -> int:
     reports = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     faulthandler.enable()
+    torch.set_num_threads(1)  # Its threads spin at each small operation, which stalls a busy machine.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("llmctl").setLevel(logging.DEBUG)
 
