@@ -13,7 +13,7 @@ import numpy as np
 from llmctl.bench.ceiling import Formats, count_work, rates_of
 from llmctl.bench.driver import Run, drive
 from llmctl.bench.metrics import combine, measure
-from llmctl.bench.report import Report, new_report
+from llmctl.bench.report import Report, extra, new_report
 from llmctl.bench.workload import Target, Workload, make_workload
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.runtime.progress import progress
@@ -57,7 +57,8 @@ def run_benchmark(
         from llmctl.bench.profile import profile_workload
 
         logger.info("Profiling %d requests, apart from the timed run", run.peak_batch)
-        report["profile"] = profile_workload(executor, workload.first(run.peak_batch), trace)
+        with extra(report, "profile"):
+            report["profile"] = profile_workload(executor, workload.first(run.peak_batch), trace)
     return report
 
 

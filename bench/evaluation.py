@@ -10,7 +10,7 @@ from llmctl.bench.report import Report, new_report
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.corpus import local_path, read_source, text_of
+from llmctl.runtime.corpus import local_path, records_with_text, text_of
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.hub import fetch_model
 
@@ -35,11 +35,7 @@ class Task:
     def read(cls, name: str, dataset: str, samples: int | None, max_length: int) -> "Task":
         """Read the data, which needs no engine."""
         wanted = samples or (None if local_path(dataset) else SAMPLES_OF_A_HUB_SET)
-        records = list(
-            itertools.islice((each for each in read_source(dataset, "test") if each.fields), wanted)
-        )
-        if not records:
-            raise InputError(f"{dataset} holds no text")
+        records = list(itertools.islice(records_with_text(dataset, "test"), wanted))
         if len(records) < (samples or 0):
             logger.warning("%s holds only %d texts, not %d", dataset, len(records), samples)
         summaries = [record.text(*SUMMARY_FIELDS) for record in records] if name == "rouge" else []

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmctl.bench.report import LATENCIES, STATISTICS, Report, flatten
-from llmctl.recipes.errors import GateError, InputError
+from llmctl.recipes.errors import GateError, InputError, LlmctlError
 
 Metrics = Mapping[str, str | None]
 """Each metric's name, and the flag without which it is not measured."""
@@ -97,6 +97,9 @@ def find_metric(name: str, metrics: Iterable[str], where: str) -> str:
 
 
 def enforce(report: Report) -> None:
-    """Raise if one of the report's gates was not met."""
+    """Raise if a part of the measurement failed, or one of the report's gates was not met."""
+    for run in report.get("runs", [report]):
+        for name, reason in run.get("failed", {}).items():
+            raise LlmctlError(f"the timed run finished, but the {name} failed: {reason}")
     if failed := [gate for gate in report.get("gates", ()) if not gate["met"]]:
         raise GateError("\n".join(f"{gate['gate']} was not met: {gate['detail']}" for gate in failed))

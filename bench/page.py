@@ -172,14 +172,14 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; }
 <text x="{{ (x.start + x.end) / 2 }}" y="267" text-anchor="middle">{{ x.name }}</text>
 <text transform="translate(12 {{ (y.start + y.end) / 2 }}) rotate(-90)">{{ y.name }}</text>
 {% for points in chart.lines.values() %}
-{% set colour = colours[loop.index0 % colours | length] %}
+{% set colour, shift = colours[loop.index0 % colours | length], loop.cycle(16, -7) %}
 <polyline fill="none" stroke="{{ colour }}" stroke-width="2"
   points="{% for point in points %}{{ x.at(point.x) }},{{ y.at(point.y) }} {% endfor %}"/>
 {% for point in points %}
 {% set left, top = x.at(point.x), y.at(point.y) %}
 <circle cx="{{ left }}" cy="{{ top }}" r="{{ 6 if point.best else 3 }}" fill="{{ colour }}">
 <title>{{ point.tip }}</title></circle>
-<text x="{{ left - 6 }}" y="{{ top - 6 }}" text-anchor="end">
+<text x="{{ left - 6 }}" y="{{ top + shift }}" text-anchor="end" style="fill: {{ colour }}">
 {{ point.text }}{{ ' best' if point.best }}</text>
 {% endfor %}
 {% endfor %}

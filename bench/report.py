@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,8 @@ from llmctl.runtime.machine import version_of
 if TYPE_CHECKING:
     from llmctl.recipes.schema import Recipe
     from llmctl.runtime.executor.executor import Executor
+
+logger = logging.getLogger(__name__)
 
 Report = dict[str, Any]
 
@@ -47,6 +51,16 @@ def new_report(kind: str, executor: Executor, recipe: Recipe | None) -> Report:
         "versions": {package: version for package, version in versions.items() if version},
         "recipe": recipe.to_dict() if recipe else None,
     }
+
+
+@contextmanager
+def extra(report: Report, name: str) -> Iterator[None]:
+    """Around what follows the timed run. A failure is noted under `failed`, so that the result is kept."""
+    try:
+        yield
+    except (LlmctlError, RuntimeError) as error:
+        logger.warning("The %s failed: %s", name, error, exc_info=logger.isEnabledFor(logging.DEBUG))
+        report.setdefault("failed", {})[name] = str(error)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from llmctl.bench.benchmark import run_benchmark
-from llmctl.bench.report import Report
+from llmctl.bench.report import Report, extra
 from llmctl.bench.sweep import Setting, label
 from llmctl.bench.workload import Target, Workload, make_workload
 from llmctl.recipes.schema import Recipe
@@ -42,14 +42,9 @@ def run_series(
         measured, dtype = _run_group(engine, group, workloads)
         gc.collect()
         torch.cuda.empty_cache()
-        for report, workload in zip(measured, workloads, strict=True) if baseline else ():
-            from llmctl.bench.baseline import measure_transformers
-
-            peer = measure_transformers(engine.checkpoint, workload, dtype, default_device())
-            report["baseline"] = {
-                **peer,
-                "speedup": report["output_tokens_per_s"] / peer["output_tokens_per_s"],
-            }
+        if baseline:
+            for report, workload in zip(measured, workloads, strict=True):
+                _add_baseline(report, engine, workload, dtype)
         reports += measured
     return reports
 
@@ -76,3 +71,11 @@ def _run_group(
             if case.setting:
                 logger.info("%s: %.1f output tokens/s", label(case.setting), report["output_tokens_per_s"])
         return reports, executor.setup.dtype
+
+
+def _add_baseline(report: Report, engine: Engine, workload: Workload, dtype: torch.dtype) -> None:
+    from llmctl.bench.baseline import measure_transformers
+
+    with extra(report, "baseline"):
+        peer = measure_transformers(engine.checkpoint, workload, dtype, default_device())
+        report["baseline"] = {**peer, "speedup": report["output_tokens_per_s"] / peer["output_tokens_per_s"]}

@@ -68,7 +68,8 @@ def _bench(report: Report) -> Iterator[Table]:
         yield _sweep(report["runs"])
         title = "Best: " if report["best"] else "None is within the limits. Fastest: "
         title += label(report["setting"])
-    skipped = [["Not run", f"{name}: {reason}"] for name, reason in report.get("skipped", {}).items()]
+    missing = {**report.get("skipped", {}), **report.get("failed", {})}
+    skipped = [["Not measured", f"{name}: {reason}"] for name, reason in missing.items()]
     yield Table(title, [*_subject(report), *skipped, *_workload(report)])
     yield Table("Throughput", list(_throughput(report)))
     columns = ("mean", "p50", "p90", "p99")
@@ -131,7 +132,7 @@ def _throughput(report: Report) -> Iterator[list[str]]:
 
 
 def _sweep(runs: list[Report]) -> Table:
-    peer = "baseline" in runs[0]
+    peer = all("baseline" in run for run in runs)
     rows = [
         [
             label(run["setting"]),

@@ -182,7 +182,9 @@ def _request(record: Record, target: Target) -> tuple[list[int], int | None]:
             raise InputError(f"{record.where}: this model has no tokenizer, so a request needs input_ids")
         return target.tokenizer.encode(text)
 
-    length = record.count(*LENGTH_FIELDS) if record.find(*LENGTH_FIELDS) else None
+    length = None
+    if record.find(*LENGTH_FIELDS) or record.blank.intersection(LENGTH_FIELDS):
+        length = record.count(*LENGTH_FIELDS)
     if record.find(*ID_FIELDS):
         ids = record.token_ids(*ID_FIELDS)
         if max(ids) >= target.vocab_size:

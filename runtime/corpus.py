@@ -49,11 +49,16 @@ def read_source(source: str | Path, split: str = "train") -> Iterator[Record]:
 
 def read_texts(source: str | Path, split: str = "train") -> Iterator[str]:
     """The texts of a source, lazily. Raises `HubUnreachableError` within seconds if the hub is down."""
+    return map(text_of, records_with_text(source, split))
+
+
+def records_with_text(source: str | Path, split: str = "train") -> Iterator[Record]:
+    """A source's records, without those whose text is empty."""
     found = False
     for record in read_source(source, split):
-        if record.fields:
+        if record.find(*TEXT_FIELDS) or (record.fields and record.blank.isdisjoint(TEXT_FIELDS)):
             found = True
-            yield text_of(record)
+            yield record
     if not found:
         raise InputError(f"{source} holds no text")
 
@@ -64,8 +69,11 @@ def text_of(record: Record) -> str:
         return record.text(*TEXT_FIELDS)
     if turns := turns_of(record):
         return "\n\n".join(text for _, text in turns)
-    strings = [name for name, value in record.fields.items() if isinstance(value, str) and name != "id"]
-    return record.text(*(strings if len(strings) == 1 else TEXT_FIELDS))
+    strings = [name for name, value in record.fields.items() if isinstance(value, str)]
+    names = [name for name in (*strings, *record.blank) if name.rpartition("_")[2] != "id"]
+    # A longer name is probably the first text of a table that has no header.
+    only = len(names) == 1 and re.fullmatch("[a-z]+(_[a-z]+)?", names[0])
+    return record.text(*(names if only else TEXT_FIELDS))
 
 
 def turns_of(record: Record) -> list[tuple[str, str]] | None:

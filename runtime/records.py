@@ -31,6 +31,8 @@ class Record:
     """The file and line, to begin an error message with."""
     fields: dict[str, Any]
     """By name in lower case. Nulls and blank strings are left out."""
+    blank: frozenset[str] = frozenset()
+    """The names of those."""
 
     @classmethod
     def of(cls, where: str, pairs: Iterable[tuple[str, Any]]) -> "Record":
@@ -40,7 +42,8 @@ class Record:
             if key in fields:
                 raise InputError(f"{where}: the field {key!r} appears twice; keep one")
             fields[key] = value
-        return cls(where, {key: value for key, value in fields.items() if not _blank(value)})
+        filled = {key: value for key, value in fields.items() if not _blank(value)}
+        return cls(where, filled, frozenset(fields.keys() - filled.keys()))
 
     def find(self, *names: str) -> str | None:
         """The first of these fields that the record has."""
@@ -49,6 +52,8 @@ class Record:
     def require(self, *names: str) -> str:
         name = self.find(*names)
         if name is None:
+            if empty := self.blank.intersection(names):
+                raise InputError(f"{self.where}: {min(empty)} is empty; fill it in, or remove the record")
             found = ", ".join(map(repr, self.fields)) or "nothing"
             raise InputError(f"{self.where}: expected a field {' or '.join(map(repr, names))}, found {found}")
         return name
@@ -209,7 +214,7 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     for first in lines:
         if hint := re.fullmatch(r'"?sep=(.)"?\s*', first, re.IGNORECASE):  # Excel's
             delimiter = hint[1]
-        elif first.strip(" ,;\t\n") and not first.startswith("#"):
+        elif first.strip(" ,;\t\n") and not first.startswith("# "):
             break
         skipped += 1
     else:
@@ -217,11 +222,16 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     unquoted = re.sub('"[^"]*"', "", first)
     delimiter = delimiter or max("\t,;|" if _suffix(path) == ".tsv" else ",;\t|", key=unquoted.count)
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
-    rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in unquoted
+    rows = csv.reader(
+        itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     where = f"{path}:{skipped + 1}"
     try:
         header = next(rows)
         Record.of(where, ((name, None) for name in header if name.strip()))  # Refuses a repeated name.
+        while len(header) > 1 and not header[-1].strip():  # A title's row ends in empty cells.
+            header.pop()
         where = f"{path}:{skipped + rows.line_num + 1}"
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]):

@@ -123,6 +123,7 @@ def test_sharegpt_gives_the_first_question_and_its_answer_s_length(tmp_path, cap
         ({"input_ids": [VOCAB]}, {}, r"jsonl:2: the id 272 is outside"),
         ({"input_ids": [1], "output_tokens": 300}, {}, r"jsonl:2: .*max_seq_len is 300"),
         ({"input_ids": [1], "output_tokens": 0}, {}, r"jsonl:2: output_tokens must be a positive"),
+        ({"input_ids": [1], "output_tokens": None}, {}, r"jsonl:2: output_tokens is empty"),
         ({"prompt": "hello"}, {}, r"jsonl:2: this model has no tokenizer"),
         ({"input_ids": [1]}, {"num_requests": 3}, "holds only 2 requests"),
     ],

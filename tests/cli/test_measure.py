@@ -11,6 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
@@ -89,6 +90,15 @@ def test_a_missed_gate_exits_3_after_the_reports_are_written(cli):
         ("ttft_ms.p99<0", False),
     ]
     assert "was not measured" in cli(f"{BENCH} --osl 1 --require tpot_ms.p50<1e9", status=3).stderr
+
+
+def test_a_failed_baseline_exits_1_and_the_timed_result_is_kept(cli, monkeypatch):
+    def too_large(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("llmctl.bench.baseline.load_model", too_large)
+    assert "does not fit" in cli(f"{BENCH} --baseline transformers --report r.json", status=1).stderr
+    assert json.loads(Path("r.json").read_text())["output_tokens"] == 32
 
 
 def test_a_sweep_loads_each_engine_once_and_marks_the_best_within_the_limits(cli, monkeypatch):

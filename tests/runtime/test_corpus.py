@@ -185,7 +185,7 @@ def test_the_text_is_found_under_usual_names_and_never_guessed(tmp_path):
     file = tmp_path / "a.jsonl"
     rows = [
         {"id": "1", "Article": "one", "highlights": "x"},
-        {"text": ""},
+        {"article": "", "highlights": "not the text"},
         {"id": "2", "body": "two", "stars": 5},
         {"messages": [{"role": "user", "content": "three"}, {"role": "assistant", "content": "four"}]},
         {"title": "a", "body": "b"},
@@ -195,3 +195,9 @@ def test_the_text_is_found_under_usual_names_and_never_guessed(tmp_path):
     assert list(islice(texts, 3)) == ["one", "two", "three\n\nfour"]
     with pytest.raises(InputError, match=r"a.jsonl:5: expected a field 'text' .* found 'title', 'body'"):
         next(texts)
+
+
+def test_a_table_s_first_text_is_not_taken_for_its_header(tmp_path):
+    (tmp_path / "a.csv").write_text("What is the time?\nWho are you?\n")
+    with pytest.raises(InputError, match="expected a field 'text'"):
+        list(read_texts(tmp_path / "a.csv"))

@@ -42,6 +42,7 @@ FORMS = {
     "a.csv": table(ROWS) + ",\n\n",
     "semicolons.csv": "\n" + table(ROWS, ";"),
     "excel.csv": "sep=|\n" + table(ROWS, "|"),
+    "typed.csv": table(ROWS).replace(",O", ", O").replace('",', '", '),
     "a.tsv": table(ROWS, "\t"),
 }
 
@@ -88,6 +89,7 @@ def test_text_is_a_record_a_line_but_a_record_a_file_in_a_folder(tmp_path):
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.csv", b'prompt\n"one\ntwo"\nHello, world\n', "a.csv:4: 2 cells, but the header has 1"),
         ("a.csv", b'a,b\n1,"open\n2,3\n', "a.csv:2: not valid CSV"),
+        ("a.csv", b"My prompts,\nid,prompt\n1,Hi\n", "a.csv:2: .*the first row must name the columns"),
         ("a.csv", b"a,A\n1,2\n", "a.csv:1: the field 'a' appears twice"),
         ("a.txt", "one\ncafé".encode("cp1252"), "a.txt:2: this is not UTF-8"),
         ("a.parquet", b"PAR1 cut", "not a readable Parquet"),
