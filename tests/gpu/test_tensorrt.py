@@ -8,12 +8,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks import segments
 from llmctl.builder import build_engine
-from llmctl.builder.compiler import Compiler
+from llmctl.builder.compiler import Compiler, Range
+from llmctl.builder.segments import SegmentOps
 from llmctl.builder.worker import write_plans
 from llmctl.runtime import machine
 from llmctl.runtime.backends import tensorrt_plugin
-from llmctl.runtime.backends.tensorrt_library import PlanError
+from llmctl.runtime.backends.tensorrt_library import PlanError, load_library
+from llmctl.runtime.backends.tensorrt_plans import Plans
 from llmctl.runtime.backends.tensorrt_start import tensorrt_factory
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
@@ -116,6 +119,17 @@ def test_a_wrong_scale_in_a_real_plan_is_caught(build, monkeypatch):
     monkeypatch.setattr(Compiler, "compile", miscompile)
     with pytest.raises(PlanError, match="wrong logits"):
         load(build("llama", True, "bfloat16"))
+
+
+def test_loaded_plans_hold_their_weights_once(tmp_path):
+    graphs = segments.whole_segments(segments.random_model(tmp_path, segments.SHAPE, 4), SegmentOps)
+    paths = segments.compile_plans(graphs, Range(1, 16, 64), machine.find_gpu().target, tmp_path)
+    library, device = load_library("tensorrt-rtx"), torch.device("cuda")
+    first = Plans(library, paths[:1], device)  # Pays for what TensorRT takes once a process.
+    free = torch.cuda.mem_get_info()[0]
+    others = Plans(library, paths[1:], device)
+    assert others.weight_bytes == pytest.approx(3 * first.weight_bytes, rel=0.01)
+    assert free - torch.cuda.mem_get_info()[0] < 1.3 * others.weight_bytes
 
 
 @pytest.mark.parametrize("fp8", [False, True])
