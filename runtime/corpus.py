@@ -1,8 +1,11 @@
 """Texts to calibrate and measure on: from a file, a folder, or a data set streamed from the hub."""
 
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from llmctl.recipes.errors import InputError, LlmctlError
@@ -96,7 +99,6 @@ def turns_of(record: Record) -> list[tuple[str, str]] | None:
 def _stream(wanted: _HubSet, default_split: str) -> Iterator[Record]:
     _probe(wanted.name)
     import datasets
-    import httpx
 
     try:
         splits = datasets.load_dataset(wanted.name, wanted.subset, streaming=True)
@@ -112,18 +114,17 @@ def _stream(wanted: _HubSet, default_split: str) -> Iterator[Record]:
         raise InputError(
             f"the data set {wanted.name} (NAME[:SUBSET[:SPLIT]]) can't be read: {error}"
         ) from error
-    except (OSError, httpx.HTTPError) as error:
+    except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.
         raise _unreachable(wanted.name, error) from error
 
 
 def _probe(name: str) -> None:
     """One quick request, because `datasets` takes seconds to import and then retries for minutes."""
-    import httpx
     from huggingface_hub import HfApi
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
-        HfApi().dataset_info(name, timeout=HUB_TIMEOUT_SECONDS)
+        _within(HUB_TIMEOUT_SECONDS, partial(HfApi().dataset_info, name, timeout=HUB_TIMEOUT_SECONDS + 1))
     except GatedRepoError:
         raise InputError(
             f"the data set {name} is gated; accept its terms, then run `hf auth login`"
@@ -135,10 +136,24 @@ def _probe(name: str) -> None:
             f"{name} is neither a file, a folder nor a data set on the hub; check the name, "
             "or run `hf auth login` if it is private"
         ) from None
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except Exception as error:
         raise _unreachable(name, error) from error
 
 
+def _within(seconds: float, call: Callable[[], object]) -> None:
+    """A request's own timeout does not bound the name look-up before it. A thread does."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    outcome.result(seconds)
+
+
 def _unreachable(name: str, error: Exception) -> HubUnreachableError:
-    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+    cause = (str(error).strip() or f"no answer in {HUB_TIMEOUT_SECONDS:g} s").splitlines()[0]
     return HubUnreachableError(f"the data set {name} can't be reached ({cause}); give a local file instead")

@@ -22,7 +22,7 @@ GPU = torch.device("cuda")
 def test_profile_and_baseline_on_random_fp8_weights(tmp_path):
     folder = random_fp8_model(save_tiny_model(tmp_path / "plain", **SHAPE), tmp_path / "fp8")
     with closing(start(folder, GPU, build={"max_batch_size": 16, "max_num_tokens": 256})) as executor:
-        workload = workload_for(executor, BenchConfig(isl=64, osl=48, top_p=0.9))
+        workload = workload_for(executor, BenchConfig(isl=64, osl=48, num_requests=32, top_p=0.9))
         report = run_benchmark(executor, workload, trace=tmp_path / "trace.json.gz")
     profile = report["profile"]
     print(json.dumps(profile, indent=1))

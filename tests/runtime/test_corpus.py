@@ -176,6 +176,15 @@ def test_a_silent_or_closed_hub_is_unreachable(point_at, monkeypatch, listening)
             next(read_texts("cnn_dailymail"))
 
 
+def test_a_name_look_up_that_hangs_is_given_up(hub, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(corpus, "HUB_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr("socket.getaddrinfo", lambda *arguments: released.wait(60) and [])
+    with pytest.raises(HubUnreachableError, match="no answer in"):
+        next(read_texts("cnn_dailymail"))
+    released.set()
+
+
 def test_a_mistyped_file_is_not_taken_for_a_hub_set():
     assert [local_path(name) for name in ("data/a.jsonl", "./texts")] == [Path("data/a.jsonl"), Path("texts")]
     assert local_path("Salesforce/wikitext:wikitext-2-raw-v1") is None
