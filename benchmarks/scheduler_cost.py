@@ -25,7 +25,7 @@ class IdleRunner(FakeRunner):
         self.setup, self.inputs = setup, Inputs(setup)
 
     def launch(self, step: Step) -> Launch:
-        self.inputs.upload(step)
+        self.inputs.upload(step, self.inputs.shape_of(step))
         return Launch(torch.zeros(len(step.seats), 2, dtype=torch.int32))
 
 

@@ -20,7 +20,7 @@ import torch
 
 from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.backends.gpu_ops import GpuOps
-from llmctl.runtime.executor.sampler import sample, sample_reference
+from llmctl.runtime.decoding.sampler import sample, sample_reference
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import attention
 from llmctl.runtime.kernels.activation import swiglu

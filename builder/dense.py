@@ -56,7 +56,11 @@ class DenseOps:
             graph.node("Mul", graph.cast(half, self.dtype, FLOAT), graph.scalar(gain))
             for half, gain in zip(self.halves(self.take(x), gate_up), gate_up.gains, strict=True)
         )
-        gated = graph.node("Mul", graph.node("Mul", gate, graph.node("Sigmoid", gate)), up)
+        if gate_up.gelu:
+            active = graph.node("Gelu", gate, approximate="tanh")
+        else:
+            active = graph.node("Mul", gate, graph.node("Sigmoid", gate))
+        gated = graph.node("Mul", active, up)
         return self.narrow(gated, len(gate_up.weight) // 2, scale)
 
     def halves(self, x: str, gate_up: Linear) -> list[str]:

@@ -43,8 +43,8 @@ class BuildConfig(Section):
     """The most tokens in one step."""
     max_seq_len: PositiveInt | None = None
     """The longest sequence, prompt and output together. Default: the model's context length."""
-    max_beam_width: Literal[1] = 1
-    """Beam search is not supported yet."""
+    max_beam_width: PositiveInt = 1
+    """The widest beam search that a request may ask for."""
     tokens_per_block: Literal[16, 32, 64, 128, 256] = 64
     """The size of a cache block."""
     tensor_parallel_size: Literal[1] = 1

@@ -2,9 +2,11 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from llmctl.recipes.scheduler_options import SchedulerConfig
 from llmctl.recipes.section import Section
+from llmctl.recipes.speculative_options import SpeculativeConfig
 
 
 class KvCacheConfig(Section):
@@ -12,12 +14,48 @@ class KvCacheConfig(Section):
 
     enable_block_reuse: bool = True
     """Reuse the cached blocks of a prompt's prefix, evicting the least recently used."""
+    enable_partial_reuse: bool = True
+    """Also reuse the matching start of a block."""
+    copy_on_partial_reuse: bool = True
+    """Copy a partly matching block. Without this it is taken over, and only if no request is using it."""
     free_gpu_memory_fraction: float = Field(0.9, gt=0, le=1)
     """The share of the memory left after weights and activations that the cache may take."""
     max_tokens: PositiveInt | None = None
     """The most tokens that the cache holds. The smaller of this and the memory fraction wins."""
     dtype: Literal["auto", "fp8"] = "auto"
     """`auto` follows the checkpoint. `fp8` on a checkpoint without cache scales uses scales of 1."""
+    host_cache_size: NonNegativeInt | None = None
+    """Bytes of pinned host memory, to which evicted blocks go."""
+    onboard_blocks: bool = True
+    """Bring blocks back from the host on a hit. Without this they are of no use, so none is sent there."""
+    secondary_offload_min_priority: int = Field(30, ge=0, le=100)
+    """Evicted blocks of a lower priority are dropped. A request's `cache_priority` is 35 by default."""
+    event_buffer_max_size: NonNegativeInt = 0
+    """How many cache events to keep for `LLM.get_kv_cache_events`."""
+    max_attention_window: list[PositiveInt] | None = Field(None, min_length=1)
+    """How many tokens a layer sees. The list repeats over the attention layers. It changes the output."""
+    sink_token_length: NonNegativeInt | None = None
+    """Layers that `max_attention_window` shortens also keep seeing this many first tokens."""
+    cross_kv_cache_fraction: float | None = Field(None, gt=0, le=1)
+    """For encoder-decoder models, which llmctl does not run. It has no effect, and gets a warning."""
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that are set but can have no effect, with the reason."""
+        reasons = {"cross_kv_cache_fraction": "it is for encoder-decoder models, which llmctl does not run"}
+        if not self.max_attention_window:
+            reasons["sink_token_length"] = "it needs max_attention_window"
+        if not (self.host_cache_size and self.onboard_blocks):
+            reasons["secondary_offload_min_priority"] = "no blocks go to the host"
+        if not self.onboard_blocks:
+            reasons["host_cache_size"] = "onboard_blocks is off"
+        if not self.enable_partial_reuse:
+            reasons["copy_on_partial_reuse"] = "enable_partial_reuse is off"
+        if not self.enable_block_reuse:
+            reasons |= dict.fromkeys(
+                ("host_cache_size", "event_buffer_max_size"), "enable_block_reuse is off"
+            )
+        fields = type(self).model_fields
+        return {key: reason for key, reason in reasons.items() if getattr(self, key) != fields[key].default}
 
 
 class RuntimeConfig(Section):
@@ -44,6 +82,9 @@ class RuntimeConfig(Section):
     torch_compile: bool = False
     """On the `torch` back end, let `torch.compile` fuse norms and activations, in place of our kernels."""
     kv_cache_config: KvCacheConfig = Field(default_factory=lambda: KvCacheConfig.from_dict({}))
+    scheduler_config: SchedulerConfig = Field(default_factory=SchedulerConfig)
+    speculative_config: SpeculativeConfig | None = None
+    """Absent: no speculation."""
 
     @model_validator(mode="after")
     def _graph_sizes_agree(self) -> Self:
@@ -54,6 +95,24 @@ class RuntimeConfig(Section):
                 f"({self._generated_graph_sizes(largest)}); give only one of the two"
             )
         return self
+
+    def idle_keys(self, on_gpu: bool) -> dict[str, str]:
+        """The dotted keys that are set but can have no effect, with the reason."""
+        idle = {f"kv_cache_config.{key}": why for key, why in self.kv_cache_config.idle_keys().items()}
+        if not (on_gpu and self.use_cuda_graph):
+            why = "use_cuda_graph is off" if on_gpu else "there is no GPU"
+            idle |= {
+                key: why
+                for key in ("cuda_graph_batch_sizes", "cuda_graph_max_batch_size")
+                if getattr(self, key)
+            }
+        if not self.enable_chunked_prefill:
+            scheduler, why = self.scheduler_config, "enable_chunked_prefill is off"
+            if scheduler.context_chunking_policy == "EQUAL_PROGRESS":
+                idle["scheduler_config.context_chunking_policy"] = why
+            if scheduler.dynamic_batch_config.enable_max_num_tokens_tuning:
+                idle["scheduler_config.dynamic_batch_config.enable_max_num_tokens_tuning"] = why
+        return idle
 
     def graph_batch_sizes(self, max_batch_size: int) -> list[int]:
         """The batch sizes to capture as CUDA graphs, ascending, under the given batch limit."""

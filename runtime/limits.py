@@ -14,6 +14,7 @@ class Limits:
     max_num_tokens: int
     max_seq_len: int
     tokens_per_block: int
+    max_beam_width: int = 1
 
     @classmethod
     def resolve(
@@ -39,11 +40,11 @@ class Limits:
                 )
         # Every sequence of a step has at least one token in it.
         limits["max_batch_size"] = min(limits["max_batch_size"], limits["max_num_tokens"])
-        return cls(**limits, tokens_per_block=build.tokens_per_block)
+        return cls(**limits, tokens_per_block=build.tokens_per_block, max_beam_width=build.max_beam_width)
 
     @property
     def max_scored_rows(self) -> int:
-        """The most prompt tokens whose logits one step computes. Logits are wide, so this bounds memory."""
+        """The most prompt and draft tokens whose logits one step computes. Logits are wide."""
         return min(512, self.max_num_tokens)
 
     def blocks_for(self, num_tokens: int) -> int:

@@ -25,13 +25,27 @@ class SamplingParams:
     seed: int | None = None
     n: int = 1
     """How many continuations."""
+    beam_width: int = 1
+    """Above 1, search with this many beams and return the best `n`."""
+    length_penalty: float = 1.0
+    """A finished beam's score is its log-probability over its length to this power."""
+    repetition_penalty: float = 1.0
+    """Scales down the logits of tokens that are in the prompt or the output."""
+    presence_penalty: float = 0.0
+    """Subtracted from the logits of tokens that are in the output."""
+    frequency_penalty: float = 0.0
+    """Subtracted from them once for each time that they are."""
+    min_tokens: int = 0
+    """No EOS or stop token is drawn before this many tokens."""
+    cache_priority: int = 35
+    """From 0 to 100. Of the cached blocks that nobody is using, those of lower priority are evicted first."""
     stop: str | Sequence[str] | None = None
     """End where the text first holds one of these. The text is cut before it."""
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     detokenize: bool = True
     logprobs: bool = False
-    """Record each output token's log-probability under the model, before any temperature or filter."""
+    """Record each output token's log-probability after penalties, before any temperature or filter."""
     prompt_logprobs: bool = False
     """Record the log-probability of each prompt token after the first."""
 
@@ -49,6 +63,14 @@ class SamplingParams:
         check("top_k", Integral, 0, math.inf, "an integer, 0 or more")
         check("top_p", Real, math.ulp(0), 1, "above 0 and at most 1")
         check("min_p", Real, 0, 1, "from 0 to 1")
+        check("beam_width", Integral, 1, math.inf, "a positive integer")
+        check(
+            "min_tokens", Integral, 0, self.max_tokens, f"an integer from 0 to max_tokens, {self.max_tokens}"
+        )
+        check("cache_priority", Integral, 0, 100, "an integer from 0 to 100")
+        check("repetition_penalty", Real, 0.01, 100, "from 0.01 to 100")
+        for name in ("presence_penalty", "frequency_penalty", "length_penalty"):
+            check(name, Real, -10, 10, "from -10 to 10")
         check("seed", Integral, -math.inf, math.inf, "an integer")
         if not isinstance(self.stop, str | Collection | None) or not all(
             isinstance(text, str) and text for text in self.stop_strings
@@ -59,6 +81,26 @@ class SamplingParams:
             raise InputError(f"stop_token_ids must be a list of integers, not {ids!r}")
         if self.stop_strings and not self.detokenize:
             raise InputError("stop strings are matched on the text, so they need detokenize=True")
+        if self.beam_width > 1:
+            self._check_beams()
+        elif self.length_penalty != 1:
+            raise InputError("length_penalty ranks beams, so it needs a beam_width above 1")
+
+    def _check_beams(self) -> None:
+        if self.n > self.beam_width:
+            raise InputError(f"n is {self.n}, but a beam_width of {self.beam_width} finds only that many")
+        clashes = {
+            "sampling": self.effective_temperature or self.min_p,
+            "penalties": self.penalizes,
+            "min_tokens": self.min_tokens,
+            "stop strings": self.stop_strings,
+        }
+        if clash := next(filter(clashes.get, clashes), None):
+            raise InputError(f"a beam_width above 1 can't be combined with {clash}")
+
+    @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from llmctl.runtime.executor.sampler import settings_for
+from llmctl.runtime.decoding.sampler import settings_for
 from llmctl.runtime.fp8 import FP8, narrow
 from llmctl.runtime.plugins.paged_attention import AttentionState
 
@@ -19,7 +19,7 @@ def random_tensor(shape, dtype, device, std=1.0):
     return narrow(values, 1.0 if dtype == FP8 else None, dtype)
 
 
-def attention_case(op, decodes, chunks, *, span, page=64, dtype, cache_dtype, device):
+def attention_case(op, decodes, chunks, *, span, page=64, dtype, cache_dtype, device, window=(0, 0)):
     """A step with decodes of the given lengths and `(cached, new)` chunks, over shuffled blocks."""
     sequences = [(length - 1, 1) for length in decodes] + list(chunks)
     sizes = [-(-(cached + new) // page) for cached, new in sequences]
@@ -40,6 +40,8 @@ def attention_case(op, decodes, chunks, *, span, page=64, dtype, cache_dtype, de
 
     state = AttentionState(
         cache=random_tensor((tables[-1], op.num_kv_heads, 2, page, op.head_dim), cache_dtype, device),
+        window=torch.tensor(window),
+        trees=ints([]).view(0, 2),
         rope=torch.cat([angles.cos(), angles.sin()], dim=1),
         positions=ints(positions),
         slots=ints(slots),

@@ -22,9 +22,10 @@ def _add_norm(
     return _cast(value * weight * factor, dtype), residual
 
 
-def _swiglu(x: torch.Tensor, numbers: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _swiglu(x: torch.Tensor, numbers: torch.Tensor, dtype: torch.dtype, gelu: bool) -> torch.Tensor:
     gate, up = x.float().chunk(2, dim=1)
-    return _cast(F.silu(gate * numbers[0]) * up * numbers[1], dtype)
+    active = F.gelu(gate * numbers[0], approximate="tanh") if gelu else F.silu(gate * numbers[0])
+    return _cast(active * up * numbers[1], dtype)
 
 
 def compile_ops(ops: PlainOps, device: torch.device) -> None:
@@ -38,7 +39,9 @@ def compile_ops(ops: PlainOps, device: torch.device) -> None:
         x = torch.zeros_like(residual) if x is None else x
         return norm(x, residual, weight, numbers(eps, 1 / (scale or 1)), FP8 if scale else x.dtype)
 
-    def swiglu(x: torch.Tensor, gains: tuple[float, ...], scale: float | None) -> torch.Tensor:
-        return activation(x, numbers(gains[0], gains[1] / (scale or 1)), FP8 if scale else x.dtype)
+    def swiglu(
+        x: torch.Tensor, gains: tuple[float, ...], scale: float | None, gelu: bool = False
+    ) -> torch.Tensor:
+        return activation(x, numbers(gains[0], gains[1] / (scale or 1)), FP8 if scale else x.dtype, gelu)
 
     ops.fused_norm, ops.fused_swiglu = add_norm, swiglu

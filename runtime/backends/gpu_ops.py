@@ -30,7 +30,7 @@ class GpuOps(PlainOps):
         return out if linear.bias is None or fused_bias is not None else out + linear.bias
 
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
-        if scale and (tiles := self._tiles(x, gate_up, gated=True)):
+        if scale and not gate_up.gelu and (tiles := self._tiles(x, gate_up, gated=True)):
             gate_gain, up_gain = gate_up.gains
             scales = gate_up.scale * gate_gain, gate_up.scale * up_gain / scale
             return our_linear(x, gate_up.weight, scales, FP8, tiles)

@@ -22,9 +22,13 @@ def add_norm(
     return narrow(normed, scale, residual.dtype), residual
 
 
-def swiglu(x: torch.Tensor, gains: tuple[float, ...], scale: float | None) -> torch.Tensor:
+def swiglu(
+    x: torch.Tensor, gains: tuple[float, ...], scale: float | None, gelu: bool = False
+) -> torch.Tensor:
     gate, up = x.float().chunk(2, dim=1)
-    return narrow(F.silu(scaled(gate, gains[0])).mul_(scaled(up, gains[1])), scale, x.dtype)
+    gate = scaled(gate, gains[0])
+    active = F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
+    return narrow(active.mul_(scaled(up, gains[1])), scale, x.dtype)
 
 
 class PlainOps:
@@ -50,7 +54,7 @@ class PlainOps:
         return (product if linear.bias is None else product + linear.bias).to(self.dtype)
 
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
-        return self.fused_swiglu(self.linear(x, gate_up), gate_up.gains, scale)
+        return self.fused_swiglu(self.linear(x, gate_up), gate_up.gains, scale, gate_up.gelu)
 
     def plugin(self, plugin: Plugin, x: torch.Tensor) -> torch.Tensor:
         return plugin(x, self.state)

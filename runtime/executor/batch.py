@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from llmctl.runtime.backends.base import Setup
-from llmctl.runtime.executor.block_pool import PADDING_BLOCK
-from llmctl.runtime.executor.cache import allocate_cache, constant_state
-from llmctl.runtime.executor.sampler import SETTINGS
+from llmctl.runtime.cache.pool import PADDING_BLOCK
+from llmctl.runtime.cache.tensors import CacheTensors, constant_state
+from llmctl.runtime.cache.windows import model_groups
+from llmctl.runtime.decoding.sampler import SETTINGS
 from llmctl.runtime.executor.step import Step
 
 
@@ -18,26 +19,16 @@ class Shape(NamedTuple):
     """A step's sizes, padding included. They alone settle where each input lies, as a CUDA graph needs."""
 
     tokens: int
-    draws: int
+    logits: int
     decodes: int
     spans: int = 0
-    scored_rows: int = 0
+    trees: bool = False
+    """Whether rows say which rows of their chunk they see, as drafts must."""
 
-    def layout(self, offset: int) -> dict[str, slice]:
-        sizes = {
-            "literals": self.tokens,
-            "sources": self.tokens,
-            "positions": self.tokens,
-            "slots": self.tokens,
-            "decodes": self.decodes,
-            "spans": 4 * self.spans,
-            "sample_rows": self.draws + self.scored_rows,
-            "settings": 8 * self.draws,
-        }
-        # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
-        starts = list(accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=offset))
-        layout = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
-        return {**layout, "blocks": slice(starts[-1], None)}
+    def fits(self, padded: "Shape") -> bool:
+        return self.trees == padded.trees and all(
+            own <= other for own, other in zip(self, padded, strict=True)
+        )
 
 
 class Inputs:
@@ -45,82 +36,140 @@ class Inputs:
 
     def __init__(self, setup: Setup) -> None:
         limits, self._block_size = setup.limits, setup.limits.tokens_per_block
-        self._span = _span_limit(setup)
-        self._offset = 4 * limits.max_batch_size
+        self._groups = list(
+            model_groups(setup.checkpoint.config, setup.options.kv_cache_config, limits).values()
+        )
+        self.span = _span_limit(setup)
         tokens, batch = limits.max_num_tokens, limits.max_batch_size
-        largest = Shape(tokens, batch, batch, tokens // self._span + batch, tokens).layout(self._offset)
-        size = largest["blocks"].start + 1 + batch * limits.blocks_for(limits.max_seq_len)
+        most_draws = batch + limits.max_scored_rows
+        self._offset = 4 * most_draws
+        largest = self._layout(Shape(tokens, tokens + batch, batch, tokens // self.span + batch, trees=True))
+        size = largest["blocks"].start + len(self._groups) * (
+            1 + batch * limits.blocks_for(limits.max_seq_len)
+        )
         self._buffer = torch.zeros(size, dtype=torch.int32, device=setup.device)
-        self.draws = self._buffer[: 2 * batch].view(batch, 2)
+        self.draws = self._buffer[: 2 * most_draws].view(-1, 2)
         # Two steps can be in flight, and the older one's upload may not have happened yet.
         self._staging = [
             torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda) for _ in range(2)
         ]
 
-    def upload(self, step: Step, padding: int = 0) -> Shape:
-        """Describe a step on the device. A step of decodes alone can take `padding` dummy rows."""
-        self._staging.reverse()
-        host, counts = self._staging[0].numpy(), step.counts
-        ends = step.starts + counts
-        first_rows = counts.cumsum() - counts
-        sizes = -(-ends // self._block_size)
-        table_starts = 1 + sizes.cumsum() - sizes  # The padding rows' table comes first.
-        decodes = int((counts == 1).cumprod().sum())
-        spans = self._spans(step, decodes, first_rows, table_starts)
-        scored = _ranges(first_rows[step.scored], counts[step.scored])
-        shape = Shape(
-            len(step.token_ids) + padding, len(counts) + padding, decodes + padding, len(spans), len(scored)
+    def shape_of(self, step: Step) -> Shape:
+        rows, decodes = _rows(step), 0 if step.drafts else int((step.counts == 1).cumprod().sum())
+        logits = step.num_draws + int(step.counts[step.scored].sum())
+        return Shape(
+            int(rows.sum()), logits, decodes, int((-(-rows[decodes:] // self.span)).sum()), bool(step.drafts)
         )
-        layout = shape.layout(self._offset)
 
-        token_ids, positions = np.array(step.token_ids), _ranges(step.starts, counts)
-        blocks = step.tables[step.seats.repeat(counts), positions // self._block_size]
-        settings = step.settings[step.seats]
-        settings["position"] = ends
-        arrays = {
-            "literals": token_ids,
-            "sources": np.where(
-                token_ids < 0, -2 - 2 * token_ids, layout["literals"].start + np.arange(len(token_ids))
-            ),
-            "positions": positions,
-            "slots": blocks * self._block_size + positions % self._block_size,
-            "decodes": table_starts[:decodes],
-            "spans": spans.ravel(),
-            "sample_rows": np.concatenate([first_rows + counts - 1, scored]),
-            "settings": settings.view(np.int32),
-        }
-        tables_at = layout["blocks"].start
-        host[self._offset : tables_at] = 0  # What padding rows read: position 0, the padding block, greedy.
+    def upload(self, step: Step, shape: Shape) -> None:
+        """Describe a step on the device, padded to `shape`."""
+        self._staging.reverse()
+        host, layout = self._staging[0].numpy(), self._layout(shape)
+        arrays = self._describe(step, min(shape.decodes, len(step.seats)), layout["literals"].start)
+        end = layout["blocks"].start + len(arrays["blocks"])
+        host[self._offset : layout["blocks"].start] = 0  # Padding rows: position 0, in the padding block.
         for name, values in arrays.items():
             host[layout[name]][: len(values)] = values
-        tables = step.tables.ravel()[_ranges(step.seats * step.tables.shape[1], sizes)]
-        host[tables_at] = PADDING_BLOCK
-        host[tables_at + 1 :][: len(tables)] = tables
-        used = slice(self._offset, tables_at + 1 + len(tables))
-        self._buffer[used].copy_(self._staging[0][used], non_blocking=True)
-        return shape
+        self._buffer[self._offset : end].copy_(self._staging[0][self._offset : end], non_blocking=True)
 
     def state(self, shape: Shape) -> dict[str, torch.Tensor]:
         """The tensors of the step last uploaded. Drawn tokens are gathered without leaving the device."""
-        state = {name: self._buffer[place] for name, place in shape.layout(self._offset).items()}
-        state["token_ids"] = self._buffer.index_select(0, state["sources"])
-        state["spans"], state["settings"] = state["spans"].view(-1, 4), state["settings"].view(-1, 8)
+        views = {name: self._buffer[place] for name, place in self._layout(shape).items()}
+        state = {name: views[name] for name in ("positions", "blocks", "sample_rows")}
+        state |= {
+            "token_ids": self._buffer.index_select(0, views["sources"]),
+            "trees": views["trees"].view(-1, 2),
+        }
+        for group, layers in enumerate(self._groups):
+            own = {name: views[f"{name}.{group}"] for name in ("slots", "decodes", "spans")}
+            own["spans"] = own["spans"].view(-1, 4)
+            state |= {f"{name}.{layer}": view for name, view in own.items() for layer in layers}
         return state
 
-    def _spans(
-        self, step: Step, decodes: int, first_rows: np.ndarray, table_starts: np.ndarray
-    ) -> np.ndarray:
-        """The chunks in pieces that the attention kernel takes, those with the longest context first."""
-        if decodes == len(step.counts):
-            return np.empty((0, 4), np.int32)
-        pieces = -(-step.counts[decodes:] // self._span)
-        owner = np.arange(decodes, len(step.counts)).repeat(pieces)
-        before = _ranges(np.zeros_like(pieces), pieces) * self._span
-        lengths = np.minimum(step.counts[owner] - before, self._span)
-        spans = np.stack(
-            [first_rows[owner] + before, lengths, first_rows[owner], table_starts[owner]], axis=1
+    def settings(self, shape: Shape) -> torch.Tensor:
+        return self._buffer[self._layout(shape)["settings"]].view(-1, 8)
+
+    def _layout(self, shape: Shape) -> dict[str, slice]:
+        sizes = dict.fromkeys(("literals", "sources", "positions"), shape.tokens)
+        sizes |= {
+            "trees": 2 * shape.tokens * shape.trees,
+            "sample_rows": shape.logits,
+            "settings": 8 * shape.logits,
+        }
+        for group in range(len(self._groups)):
+            sizes |= {
+                f"slots.{group}": shape.tokens,
+                f"decodes.{group}": shape.decodes,
+                f"spans.{group}": 4 * shape.spans,
+            }
+        # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+        starts = list(accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=self._offset))
+        layout = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
+        return {**layout, "blocks": slice(starts[-1], None)}
+
+    def _describe(self, step: Step, decodes: int, literals_at: int) -> dict[str, np.ndarray]:
+        counts, rows, size = step.counts, _rows(step), self._block_size
+        ends, first_rows = step.starts + counts, rows.cumsum() - rows
+        known, known_positions = _ranges(first_rows, counts), _ranges(step.starts, counts)
+        token_ids, positions = np.zeros((2, rows.sum()), np.int32)
+        token_ids[known], positions[known] = step.token_ids, known_positions
+        trees = np.zeros((len(positions) if step.drafts else 0, 2), np.int32)
+        draws, owners = [first_rows + counts - 1], [np.arange(len(counts))]
+        for index, draft in step.drafts.items():
+            at = first_rows[index] + counts[index] + np.arange(len(draft.tokens))
+            token_ids[at], positions[at] = draft.tokens, ends[index] + draft.depths
+            trees[at] = counts[index] + np.transpose([draft.forks, draft.branches])
+            draws.append(at)
+            owners.append(np.full(len(at), index))
+        settings = step.settings[step.seats[np.concatenate(owners)]]
+        settings["position"] = positions[np.concatenate(draws)] + 1
+        arrays = {
+            "literals": token_ids,
+            "sources": np.where(token_ids < 0, -2 - 2 * token_ids, literals_at + np.arange(len(token_ids))),
+            "positions": positions,
+            "trees": trees.ravel(),
+            "sample_rows": np.concatenate([*draws, _ranges(first_rows[step.scored], counts[step.scored])]),
+            "settings": settings.view(np.int32),
+        }
+
+        sizes = -(-ends // size)
+        entries = _ranges(step.seats * step.tables.shape[2], sizes)
+        spans, span_owners = self._spans(step.starts, rows, first_rows, decodes)
+        for group, tables in enumerate(step.tables):
+            table_starts = 1 + group * len(entries) + sizes.cumsum() - sizes  # After the padding rows' table.
+            slots = np.zeros_like(positions)
+            slots[known] = (
+                tables[step.seats.repeat(counts), known_positions // size] * size + known_positions % size
+            )
+            arrays[f"slots.{group}"], arrays[f"decodes.{group}"] = slots, table_starts[:decodes]
+            arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
+        arrays["blocks"] = np.concatenate(
+            [[PADDING_BLOCK], *(tables.ravel()[entries] for tables in step.tables)]
         )
-        return spans[np.argsort(-step.starts[owner] - before, kind="stable")]
+        return arrays
+
+    def _spans(
+        self, starts: np.ndarray, rows: np.ndarray, first_rows: np.ndarray, decodes: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The chunks in pieces that the attention kernel takes, longest context first, and whose they are."""
+        if decodes == len(rows):
+            return np.empty((0, 3), np.int32), np.empty(0, np.int32)
+        pieces = -(-rows[decodes:] // self.span)
+        owners = np.arange(decodes, len(rows)).repeat(pieces)
+        before = _ranges(np.zeros_like(pieces), pieces) * self.span
+        spans = np.column_stack(
+            [first_rows[owners] + before, np.minimum(rows[owners] - before, self.span), first_rows[owners]]
+        )
+        order = np.argsort(-starts[owners] - before, kind="stable")
+        return spans[order], owners[order]
+
+
+def _rows(step: Step) -> np.ndarray:
+    """Each sequence's rows: its known tokens, then its draft."""
+    rows = step.counts.copy()
+    for index, draft in step.drafts.items():
+        rows[index] += len(draft.tokens)
+    return rows
 
 
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -139,21 +188,23 @@ def _span_limit(setup: Setup) -> int:
     )
 
 
-def dummy_step(counts: Sequence[int], setup: Setup) -> Step:
-    """A step of sequences with these numbers of tokens, ascending, that touches only the padding block."""
-    tables = np.full((1, setup.limits.blocks_for(max(counts))), PADDING_BLOCK, np.int32)
-    zeros = np.zeros(len(counts), np.int64)
-    return Step(tables, np.zeros(1, SETTINGS), zeros, zeros, np.array(counts), [0] * sum(counts))
+def bare_step(setup: Setup, prompts: Sequence[Sequence[int]], *, own_blocks: bool = False) -> Step:
+    """A greedy step over whole prompts. They use the padding block, unless they get their own."""
+    counts, seats = np.array([len(prompt) for prompt in prompts]), np.arange(len(prompts))
+    width = setup.limits.blocks_for(counts.max())
+    groups = model_groups(setup.checkpoint.config, setup.options.kv_cache_config, setup.limits)
+    table = np.arange(1, len(prompts) * width + 1, dtype=np.int32).reshape(-1, width) * own_blocks
+    token_ids = [token for prompt in prompts for token in prompt]
+    return Step(
+        np.stack([table] * len(groups)), np.zeros(len(prompts), SETTINGS), seats, seats * 0, counts, token_ids
+    )
 
 
 def prompt_state(setup: Setup, prompts: Sequence[Sequence[int]]) -> dict[str, torch.Tensor]:
     """For `Backend.forward`: one step over whole prompts, with a cache of its own, that samples every row."""
-    counts = np.array([len(prompt) for prompt in prompts])
-    seats, width = np.arange(len(prompts)), setup.limits.blocks_for(counts.max())
-    tables = 1 + np.arange(len(prompts) * width, dtype=np.int32).reshape(-1, width)
-    token_ids = [token for prompt in prompts for token in prompt]
-    inputs = Inputs(setup)
-    step = Step(tables, np.zeros(len(prompts), SETTINGS), seats, seats * 0, counts, token_ids)
-    state = inputs.state(inputs.upload(step))
-    state["sample_rows"] = torch.arange(len(token_ids), dtype=torch.int32, device=setup.device)
-    return {**constant_state(setup), **allocate_cache(setup, tables.size + 1), **state}
+    inputs, step = Inputs(setup), bare_step(setup, prompts, own_blocks=True)
+    shape = inputs.shape_of(step)
+    inputs.upload(step, shape)
+    cache = CacheTensors(setup, num_blocks=step.tables[0].size + 1)
+    every_row = torch.arange(shape.tokens, dtype=torch.int32, device=setup.device)
+    return {**constant_state(setup), **cache.state, **inputs.state(shape), "sample_rows": every_row}

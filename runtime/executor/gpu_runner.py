@@ -1,13 +1,14 @@
-"""Runs steps on a GPU without waiting for them, replaying decode steps as CUDA graphs."""
+"""Runs steps on a GPU without waiting for them, replaying decode and draft steps as CUDA graphs."""
 
 import gc
-from bisect import bisect_left
+from types import SimpleNamespace
 
 import torch
 
 from llmctl.runtime.backends.base import Backend, Setup
-from llmctl.runtime.executor.batch import dummy_step
-from llmctl.runtime.executor.memory import Headroom
+from llmctl.runtime.cache.memory import Headroom, MemoryPlan
+from llmctl.runtime.decoding.drafting import Draft, make_drafter
+from llmctl.runtime.executor.batch import Shape, bare_step
 from llmctl.runtime.executor.runner import Launch, Runner
 from llmctl.runtime.executor.step import Step
 from llmctl.runtime.kernels.tuning import LINEAR_TIERS
@@ -21,7 +22,9 @@ class GpuRunner(Runner):
         super().__init__(setup, backend)
         self._stream = torch.cuda.Stream(setup.device)
         self._sizes = setup.options.graph_batch_sizes(setup.limits.max_batch_size)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._drafter = make_drafter(setup.options.speculative_config)
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._graph_shapes: list[Shape] = []
         # One for the step being read and one for the step after it.
         self._results = [(self._inputs.draws.cpu().pin_memory(), torch.cuda.Event()) for _ in range(2)]
         torch.cuda.synchronize(setup.device)
@@ -29,52 +32,50 @@ class GpuRunner(Runner):
     def headroom(self) -> Headroom:
         """Measured by running the largest steps, and with them every kernel that a run will need."""
         device, limits = self.setup.device, self.setup.limits
-        super().allocate(1)
         torch.cuda.empty_cache()
         before, total = torch.cuda.mem_get_info(device)
         graph_bytes = 0
-        if self._sizes:  # Graphs share a pool of their own, as large as the largest of them needs.
+        if (
+            shapes := self._shapes_to_capture()
+        ):  # They share a pool of their own, as large as the largest needs.
             reserved = torch.cuda.memory_reserved(device)
-            self.launch(dummy_step([1] * self._sizes[-1], self.setup)).wait()
+            self.launch(self._step_of(max(shapes).tokens, decodes_only=True)).wait()
             graph_bytes = torch.cuda.memory_reserved(device) - reserved
-            graph_bytes += len(self._sizes) * self.setup.checkpoint.config.num_layers * GRAPH_BYTES_PER_LAYER
+            graph_bytes += len(shapes) * self.setup.checkpoint.config.num_layers * GRAPH_BYTES_PER_LAYER
             torch.cuda.empty_cache()
         for tokens in sorted(
-            {1, *(min(rows, limits.max_num_tokens) for rows in (3, *LINEAR_TIERS))}, reverse=True
+            {min(rows, limits.max_num_tokens) for rows in (1, 3, *LINEAR_TIERS)}, reverse=True
         ):
             self.launch(self._step_of(tokens)).wait()
+        if self._drafter and min(limits.max_num_tokens, limits.max_seq_len) > 1:
+            self.launch(self._draft_step()).wait()
         free = torch.cuda.mem_get_info(device)[0] - graph_bytes
         return Headroom(total, before - free, max(free, 0))
 
-    def allocate(self, num_blocks: int) -> None:
-        super().allocate(num_blocks)
+    def allocate(self, plan: MemoryPlan) -> None:
+        super().allocate(plan)
         pool = torch.cuda.graph_pool_handle()
         collecting = gc.isenabled()
         gc.disable()  # Collecting another engine's graphs would spoil a capture.
         try:
-            with torch.cuda.stream(self._stream):
-                for size in reversed(self._sizes):
-                    self._graphs[size] = self._capture(size, pool)
+            with torch.cuda.stream(self._stream), torch.no_grad():
+                for shape in sorted(self._shapes_to_capture(), reverse=True):
+                    self._graphs[shape] = self._capture(shape, pool)
         finally:
             if collecting:
                 gc.enable()
+        self._graph_shapes = sorted(self._graphs)
 
     def launch(self, step: Step) -> Launch:
-        count, size = len(step.seats), self._graph_size(step)
         self._results.reverse()
         words, done = self._results[0]
-        scored_logits = None
         with torch.cuda.stream(self._stream):
-            if size:
-                self._inputs.upload(step, padding=size - count)
-                self._graphs[size].replay()
-            else:
-                scored_logits = self._run(self._inputs.upload(step))
-            words[:count].copy_(self._inputs.draws[:count], non_blocking=True)
+            draws, logits = self._run(step)
+            words[: len(draws)].copy_(draws, non_blocking=True)
             done.record()
-        if scored_logits is not None:
+        if logits is not None:
             done.synchronize()
-        return Launch(words[:count], done.synchronize, scored_logits)
+        return Launch(words[: len(draws)], logits, done.synchronize)
 
     def close(self) -> None:
         self._stream.synchronize()
@@ -82,31 +83,68 @@ class GpuRunner(Runner):
         super().close()
         torch.cuda.empty_cache()
 
-    def _graph_size(self, step: Step) -> int | None:
-        count = len(step.seats)
-        if not self._graphs or len(step.token_ids) > count or step.scored or count > self._sizes[-1]:
-            return None
-        size = self._sizes[bisect_left(self._sizes, count)]
-        return size if size == count or self.setup.options.cuda_graph_padding_enabled else None
+    def _padded(self, shape: Shape) -> Shape:
+        if not self.setup.options.cuda_graph_padding_enabled or (shape.spans and not shape.trees):
+            return shape
+        return next(filter(shape.fits, self._graph_shapes), shape)
 
-    def _capture(self, size: int, pool: object) -> torch.cuda.CUDAGraph:
-        shape = self._inputs.upload(dummy_step([1] * size, self.setup))
-        self._run(shape)  # Whatever a library sets up for a new shape must not be captured.
+    def _forward(self, shape: Shape) -> torch.Tensor:
+        if shape not in self._graphs:
+            return super()._forward(shape)
+        graph, logits = self._graphs[shape]
+        graph.replay()
+        return logits
+
+    def _shapes_to_capture(self) -> list[Shape]:
+        shapes = [Shape(size, size, size) for size in self._sizes]
+        if drafter := self._drafter:
+            spans = -(-drafter.max_rows // self._inputs.span)
+            shapes += [
+                Shape(size * drafter.max_rows, size * (1 + drafter.max_drafted), 0, size * spans, trees=True)
+                for size in self._sizes
+                if size * drafter.max_rows <= self.setup.limits.max_scored_rows
+            ]
+        return shapes
+
+    def _capture(self, shape: Shape, pool: object) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+        self._inputs.upload(self._draft_step() if shape.trees else self._step_of(1), shape)
+        super()._forward(shape)  # Whatever a library sets up for a new shape must not be captured.
         self._stream.synchronize()
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
         try:
-            self._run(shape)
+            logits = super()._forward(shape)
         finally:
             graph.capture_end()
-        return graph
+        return graph, _alias(logits)
 
-    def _step_of(self, tokens: int) -> Step:
+    def _step_of(self, tokens: int, *, decodes_only: bool = False) -> Step:
         """About this many tokens over as many sequences as the limits allow, at least one of them a chunk."""
         limits = self.setup.limits
-        count = max(1, min(limits.max_batch_size, tokens - 1))
+        count = max(1, min(limits.max_batch_size, tokens if decodes_only else tokens - 1))
         counts = [min((tokens + index) // count, limits.max_seq_len) for index in range(count)]
-        step = dummy_step(counts, self.setup)
-        if tokens == limits.max_num_tokens:
+        step = bare_step(self.setup, [[0] * length for length in counts])
+        if tokens == limits.max_num_tokens and not decodes_only:
             step.scored = list(range(min(count, limits.max_scored_rows // counts[-1])))
         return step
+
+    def _draft_step(self) -> Step:
+        step, draft = bare_step(self.setup, [[0]]), Draft()
+        draft.grow([0])
+        step.drafts[0] = draft
+        return step
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, not owned, so that all graphs' logits can share their pool's space.
+
+    The pool lives as long as its graphs, and logits are read before another graph runs.
+    """
+    interface = {
+        "data": (tensor.data_ptr(), False),
+        "shape": (tensor.nbytes,),
+        "typestr": "|u1",
+        "version": 2,
+    }
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)
+    return raw.view(tensor.dtype).view(tensor.shape)

@@ -8,10 +8,10 @@ import psutil
 import torch
 
 from llmctl.runtime.backends.base import Backend, Setup
+from llmctl.runtime.cache.memory import Headroom, MemoryPlan
+from llmctl.runtime.cache.tensors import CacheTensors, constant_state
+from llmctl.runtime.decoding.sampler import DRAW, sample
 from llmctl.runtime.executor.batch import Inputs, Shape
-from llmctl.runtime.executor.cache import allocate_cache, constant_state
-from llmctl.runtime.executor.memory import Headroom
-from llmctl.runtime.executor.sampler import DRAW, sample
 from llmctl.runtime.executor.step import Step
 
 
@@ -20,9 +20,9 @@ class Launch:
     """A step that may still be running."""
 
     words: torch.Tensor
+    logits: torch.Tensor | None = None
+    """If the step `reads_logits`: ready now, and valid until the next launch."""
     wait: Callable[[], None] = lambda: None
-    scored_logits: torch.Tensor | None = None
-    """The logits of the scored sequences' rows, ready now and valid until the next launch."""
 
     def draws(self) -> np.ndarray:
         self.wait()
@@ -34,8 +34,7 @@ class Runner:
 
     def __init__(self, setup: Setup, backend: Backend) -> None:
         self.setup, self.backend = setup, backend
-        self._inputs = Inputs(setup)
-        self._state = constant_state(setup)
+        self._inputs, self._constants, self._cache = Inputs(setup), constant_state(setup), CacheTensors(setup)
 
     def headroom(self) -> Headroom:
         """The cache may use a quarter of the free memory, which other programs share."""
@@ -46,21 +45,31 @@ class Runner:
         memory = psutil.virtual_memory()
         return Headroom(memory.total, activations, max(memory.available - activations, 0) // 4)
 
-    def allocate(self, num_blocks: int) -> None:
-        self._state |= allocate_cache(self.setup, num_blocks)
+    def allocate(self, plan: MemoryPlan) -> None:
+        self._cache = CacheTensors(self.setup, plan.groups)
 
     def launch(self, step: Step) -> Launch:
-        scored_logits = self._run(self._inputs.upload(step))
-        return Launch(self._inputs.draws[: len(step.seats)].clone(), scored_logits=scored_logits)
+        draws, logits = self._run(step)
+        return Launch(draws.clone(), logits)
 
     def close(self) -> None:
         """Let go of the cache and the weights."""
-        self._state.clear()
-        del self.backend, self._inputs
+        del self.backend, self._inputs, self._constants, self._cache
 
     @torch.no_grad()
-    def _run(self, shape: Shape) -> torch.Tensor | None:
-        state = self._state | self._inputs.state(shape)
-        logits = self.backend.forward(state)
-        self._inputs.draws[: shape.draws] = sample(logits[: shape.draws], state["settings"])
-        return logits[shape.draws :] if shape.scored_rows else None
+    def _run(self, step: Step) -> tuple[torch.Tensor, torch.Tensor | None]:
+        shape, count = self._padded(self._inputs.shape_of(step)), step.num_draws
+        self._cache.move(step.transfers)
+        self._inputs.upload(step, shape)
+        logits = self._forward(shape)
+        if step.edits:
+            step.edits.apply(logits)
+        draws = self._inputs.draws[:count]
+        draws.copy_(sample(logits[:count], self._inputs.settings(shape)[:count]))
+        return draws, logits if step.reads_logits else None
+
+    def _padded(self, shape: Shape) -> Shape:
+        return shape
+
+    def _forward(self, shape: Shape) -> torch.Tensor:
+        return self.backend.forward(self._constants | self._cache.state | self._inputs.state(shape))

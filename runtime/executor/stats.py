@@ -21,8 +21,8 @@ class Stats:
     def count_step(self, step: Step) -> None:
         ends = step.starts + step.counts
         self.steps += 1
-        self.tokens += len(step.token_ids)
-        self.sampled_rows += len(step.seats) + int(step.counts[step.scored].sum())
+        self.tokens += len(step.token_ids) + step.num_drafted
+        self.sampled_rows += step.num_draws + int(step.counts[step.scored].sum())
         self.attended_pairs += int(step.counts @ (step.starts + ends + 1)) // 2
         self.cache_tokens_read += int(ends.sum())
 

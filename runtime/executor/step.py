@@ -4,20 +4,42 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from llmctl.runtime.cache.pool import Transfer
+from llmctl.runtime.decoding.drafting import Draft
+from llmctl.runtime.decoding.penalties import LogitEdits
+
 
 @dataclass(slots=True)
 class Step:
-    """Sequences that add one token come first. Each sequence gets one draw, from its last row."""
+    """Logits have a row for each sequence's last known token, then each draft token, then each scored one.
+
+    The first two kinds of row each get a draw.
+    """
 
     tables: np.ndarray
-    """A row of block ids for each seat."""
+    """For each group of layers, a row of block ids for each seat."""
     settings: np.ndarray
     """The sampler's settings for each seat."""
     seats: np.ndarray
     starts: np.ndarray
     """Each sequence's first position in this step."""
     counts: np.ndarray
+    """How many of its known tokens each sequence computes. Those with only one come first."""
     token_ids: list[int]
-    """Packed. A negative id, `-1 - row`, stands for that row's draw in the step before."""
+    """Those tokens, packed. A negative id, `-1 - row`, stands for that row's draw in the step before."""
+    drafts: dict[int, Draft] = field(default_factory=dict)
+    """Guesses that follow some sequences' known tokens. They are never cached."""
     scored: list[int] = field(default_factory=list)
     """The sequences that need logits for all their rows."""
+    transfers: list[Transfer] = field(default_factory=list)
+    edits: LogitEdits | None = None
+    reads_logits: bool = False
+    """Whether the executor needs the logits themselves."""
+
+    @property
+    def num_drafted(self) -> int:
+        return sum(len(draft.tokens) for draft in self.drafts.values())
+
+    @property
+    def num_draws(self) -> int:
+        return len(self.seats) + self.num_drafted

@@ -11,13 +11,22 @@ BLOCK = 2048
 
 
 @triton.jit
-def gated(gate, up):
-    return gate * up * tl.fdiv(1.0, 1.0 + tl.exp2(gate * -1.4426950408889634))
+def gated(gate, up, GELU: tl.constexpr):
+    """SiLU is `x * sigmoid(x)`, and GELU's tanh form is `x * sigmoid(cubic(x))`."""
+    logit = gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate) if GELU else gate
+    return gate * up * tl.fdiv(1.0, 1.0 + tl.exp2(logit * -1.4426950408889634))
 
 
 @triton.jit
 def swiglu_kernel(
-    out, x, gate_gain, up_gain, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+    out,
+    x,
+    gate_gain,
+    up_gain,
+    WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     PIECES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // PIECES).to(tl.int64)
@@ -26,12 +35,14 @@ def swiglu_kernel(
     await_inputs(CHAINED)
     gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32) * gate_gain
     up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32) * up_gain
-    tl.store(out + row * WIDTH + columns, narrow(gated(gate, up), out.dtype.element_ty), inside)
+    tl.store(out + row * WIDTH + columns, narrow(gated(gate, up, GELU), out.dtype.element_ty), inside)
 
 
-def swiglu(x: torch.Tensor, gains: tuple[float, ...], scale: float | None) -> torch.Tensor:
+def swiglu(
+    x: torch.Tensor, gains: tuple[float, ...], scale: float | None, gelu: bool = False
+) -> torch.Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty((rows, width), dtype=FP8 if scale else x.dtype)
     grid = (rows * triton.cdiv(width, BLOCK),)
-    swiglu_kernel[grid](out, x, gains[0], gains[1] / (scale or 1), width, BLOCK, **chained(x.device))
+    swiglu_kernel[grid](out, x, gains[0], gains[1] / (scale or 1), width, gelu, BLOCK, **chained(x.device))
     return out

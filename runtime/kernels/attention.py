@@ -56,9 +56,9 @@ def attend_decodes(
     pairs = qkv.is_cuda and step.cache.dtype == FP8 and op.head_dim == shape["DIMS"] >= 32
     decode_attention_kernel[(count * op.num_kv_heads, splits)](
         out, qkv, step.cache, step.positions, step.blocks, step.decodes, step.workspace, splits,
-        score_scale, out_scale, WINDOW=op.window, KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
+        score_scale, out_scale, KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
         ROWS=max(16, next_power_of_2(op.num_heads // op.num_kv_heads)),
-        num_warps=tiles.warps, num_stages=tiles.stages, **shape,
+        num_warps=tiles.warps, num_stages=tiles.stages, **shape, **_window(step),
     )  # fmt: skip
     if splits > 1:
         merge_attention_kernel[(count * op.num_heads,)](
@@ -77,9 +77,10 @@ def attend_spans(
     """No span may be longer than `tiles.rows` over the number of query heads that share a KV head."""
     shape = _shape(op, step)
     prefill_attention_kernel[(len(step.spans) * op.num_kv_heads,)](
-        out, qkv, step.cache, step.positions, step.blocks, step.spans, *_scales(op, step),
-        WINDOW=op.window, ROWS=tiles.rows, KEYS=tiles.keys, CACHED_KEYS=min(tiles.keys, shape["PAGE"]),
-        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **shape,
+        out, qkv, step.cache, step.positions, step.blocks, step.spans,
+        step.trees if len(step.trees) else None, *_scales(op, step),
+        ROWS=tiles.rows, KEYS=tiles.keys, CACHED_KEYS=min(tiles.keys, shape["PAGE"]),
+        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **shape, **_window(step),
     )  # fmt: skip
 
 
@@ -92,6 +93,10 @@ def _shape(op: "PagedAttention", step: "AttentionState") -> dict[str, Any]:
         "PAGE": step.cache.shape[3],
         **chained(step.cache.device),
     }
+
+
+def _window(step: "AttentionState") -> dict[str, Any]:
+    return dict(zip(("WINDOW", "SINKS"), step.window.tolist(), strict=True))
 
 
 def _scales(op: "PagedAttention", step: "AttentionState") -> tuple[float, float]:

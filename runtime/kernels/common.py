@@ -41,6 +41,13 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def tiles_out_of_sight(oldest, sinks, KEYS: tl.constexpr):
+    """Where the tiles between the sinks and the oldest key in the window start, and how many they are."""
+    first = tl.cdiv(tl.maximum(sinks, 0), KEYS)
+    return first, tl.maximum(tl.maximum(oldest, 0) // KEYS - first, 0)
+
+
+@triton.jit
 def online_softmax(scores, peak, total):
     """Fold base-2 scores into a running softmax: their weights, the old weights' decay, the new state."""
     new_peak = tl.maximum(peak, tl.max(scores, axis=1))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from llmctl.runtime.kernels.common import await_inputs, narrow, online_softmax
+from llmctl.runtime.kernels.common import await_inputs, narrow, online_softmax, tiles_out_of_sight
 
 
 @triton.jit
@@ -26,18 +26,20 @@ def _unpack(pairs):
 def decode_attention_kernel(
     out, qkv, cache, positions, blocks, tables, partials, splits, score_scale, out_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    WINDOW: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PAIRS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    WINDOW: tl.constexpr, SINKS: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    PAIRS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program for each sequence, KV head and split of the context. Its rows are that head's queries."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     sequence, kv_head, split = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(1)
     length = tl.load(positions + sequence) + 1
     table = blocks + tl.load(tables + sequence)
-    oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
     tiles = tl.cdiv(length, KEYS)
-    share = tl.cdiv(tiles - oldest // KEYS, splits)
-    first = oldest // KEYS + split * share
+    if WINDOW:
+        gap, skipped = tiles_out_of_sight(length - WINDOW, SINKS, KEYS)
+        tiles -= skipped
+    share = tl.cdiv(tiles, splits)
+    first = split * share
     rows, dims, keys = tl.arange(0, ROWS), tl.arange(0, DIMS), tl.arange(0, KEYS)
     heads = kv_head * GROUP + rows
     in_head = dims[None, :] < HEAD_DIM
@@ -55,12 +57,12 @@ def decode_attention_kernel(
     odd = tl.zeros([ROWS, DIMS // 2], tl.float32)
     entries = keys[:, None] * HEAD_DIM + dims[None, :]
     for tile in range(first, tl.minimum(first + share, tiles)):
-        start = tile * KEYS
+        start = (tl.where(tile < gap, tile, tile + skipped) if WINDOW else tile) * KEYS
         block = tl.load(table + start // PAGE).to(tl.int64)
         page = cache + ((block * KV_HEADS + kv_head) * 2 * PAGE + start % PAGE) * HEAD_DIM
         visible = start + keys < length
         if WINDOW:
-            visible &= start + keys >= oldest
+            visible &= (start + keys >= length - WINDOW) | (start + keys < SINKS)
         k = tl.load(page + entries, visible[:, None] & in_head, other=0.0)
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * score_scale
         scores = tl.where(visible[None, :], scores, float("-inf"))

@@ -30,7 +30,7 @@ def thin_linear_kernel(
         acc = tl.dot(w, tl.trans(a), acc)
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(acc, [2, OUTPUTS, ROWS]), [1, 2, 0]))
-        result = gated(gate * scale, up * up_scale)
+        result = gated(gate * scale, up * up_scale, False)
     else:
         result = acc * scale
     at = rows[None, :] * WIDTH + tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
@@ -59,7 +59,7 @@ def tiled_linear_kernel(
             acc = tl.dot(x.load([row, start]), w.T, acc)
         if GATED:
             gate, up = tl.split(tl.permute(tl.reshape(acc, [ROWS, 2, OUTPUTS]), [0, 2, 1]))
-            result = gated(gate * scale, up * up_scale)
+            result = gated(gate * scale, up * up_scale, False)
         else:
             result = acc * scale
         out.store([row, column], narrow(result, out.dtype))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from llmctl.runtime.kernels.common import await_inputs, narrow
+from llmctl.runtime.kernels.common import await_inputs, narrow, tiles_out_of_sight
 
 
 @triton.jit
@@ -20,9 +20,9 @@ def _attend(q, k, v, visible, score_scale, acc, peak, total):
 
 @triton.jit
 def prefill_attention_kernel(
-    out, qkv, cache, positions, blocks, spans, score_scale, out_scale,
+    out, qkv, cache, positions, blocks, spans, trees, score_scale, out_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    WINDOW: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    WINDOW: tl.constexpr, SINKS: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     CACHED_KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program for each span and KV head. Its rows are the span's tokens times that head's queries.
@@ -33,12 +33,17 @@ def prefill_attention_kernel(
     STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM
     span, kv_head = spans + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
     first, count, chunk, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
-    cached = tl.load(positions + chunk)
+    cached = tl.where(count > 0, tl.load(positions + chunk), 0)  # A graph's padding spans are empty.
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     tokens, heads = (first + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
     inside = (rows[:, None] < count * GROUP) & (dims < HEAD_DIM)
     before = first - chunk
     places = (before + rows // GROUP)[:, None]  # Counted from the chunk's start.
+    if WINDOW:
+        row_positions = tl.load(positions + tokens, rows < count * GROUP, other=0)[:, None]
+    if trees is not None:
+        fork = tl.load(trees + 2 * tokens, rows < count * GROUP, other=0)[:, None]
+        branch = tl.load(trees + 2 * tokens + 1, rows < count * GROUP, other=0)[:, None]
     await_inputs(CHAINED)
 
     q = tl.load(qkv + (tokens * STRIDE + heads * HEAD_DIM)[:, None] + dims, inside, other=0.0)
@@ -47,8 +52,12 @@ def prefill_attention_kernel(
     acc = tl.zeros([ROWS, DIMS], tl.float32)
 
     keys = tl.arange(0, CACHED_KEYS)
-    oldest = tl.maximum(cached + before + 1 - WINDOW, 0) // CACHED_KEYS * CACHED_KEYS if WINDOW else 0
-    for start in range(oldest, cached, CACHED_KEYS):
+    tiles = tl.cdiv(cached, CACHED_KEYS)
+    if WINDOW:
+        gap, skipped = tiles_out_of_sight(cached + 1 - WINDOW, SINKS, CACHED_KEYS)
+        tiles -= skipped
+    for tile in range(0, tiles):
+        start = (tl.where(tile < gap, tile, tile + skipped) if WINDOW else tile) * CACHED_KEYS
         block = tl.load(blocks + table + start // PAGE).to(tl.int64)
         page = cache + ((block * KV_HEADS + kv_head) * 2 * PAGE + start % PAGE) * HEAD_DIM
         entries = page + keys[:, None] * HEAD_DIM + dims
@@ -57,28 +66,35 @@ def prefill_attention_kernel(
         v = tl.load(entries + PAGE * HEAD_DIM, present, other=0.0).to(q.dtype)
         visible = start + keys[None, :] < cached
         if WINDOW:
-            visible &= cached + places - (start + keys[None, :]) < WINDOW
+            visible &= (row_positions - (start + keys[None, :]) < WINDOW) | (start + keys[None, :] < SINKS)
         acc, peak, total = _attend(q, k, v, visible, score_scale, acc, peak, total)
 
     keys = tl.arange(0, KEYS)
     own = qkv + chunk.to(tl.int64) * STRIDE + (HEADS + kv_head) * HEAD_DIM
     offsets = keys[:, None] * STRIDE + dims
-    if WINDOW:
-        masked_from = tl.maximum(before + 1 - WINDOW, 0) // KEYS * KEYS
-    else:  # Every row sees every key before the span, so these tiles need no mask.
-        masked_from = before // KEYS * KEYS
-        for start in range(0, masked_from, KEYS):
+    gap, skipped = 0, 0  # The masked loop leaves out `skipped` tiles, from the one numbered `gap`.
+    if trees is None and WINDOW:
+        gap, skipped = tiles_out_of_sight(before + 1 - WINDOW, SINKS - cached, KEYS)
+    if trees is None and not WINDOW:  # Every row sees every key before the span: these tiles need no mask.
+        skipped = before // KEYS
+        for start in range(0, skipped * KEYS, KEYS):
             entries = own + start * STRIDE + offsets
             k = tl.load(entries, dims < HEAD_DIM, other=0.0)
             v = tl.load(entries + KV_HEADS * HEAD_DIM, dims < HEAD_DIM, other=0.0)
             acc, peak, total = _attend(q, k, v, None, score_scale, acc, peak, total)
-    for start in range(masked_from, before + count, KEYS):
+    for tile in range(0, tl.cdiv(before + count, KEYS) - skipped):
+        start = tl.where(tile < gap, tile, tile + skipped) * KEYS
         entries = own + start * STRIDE + offsets
         present = (start + keys[:, None] < before + count) & (dims < HEAD_DIM)
         k = tl.load(entries, present, other=0.0)
         v = tl.load(entries + KV_HEADS * HEAD_DIM, present, other=0.0)
-        distance = places - (start + keys[None, :])
-        causal = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+        order = start + keys[None, :]
+        causal = order <= places
+        if trees is not None:
+            causal &= (order < fork) | (order >= branch)
+        if WINDOW:
+            key_positions = tl.load(positions + chunk + order, order < before + count, other=0)
+            causal &= (row_positions - key_positions < WINDOW) | (key_positions < SINKS)
         acc, peak, total = _attend(q, k, v, causal, score_scale, acc, peak, total)
 
     result = narrow(acc * (out_scale / total)[:, None], out.dtype.element_ty)

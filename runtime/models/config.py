@@ -23,7 +23,7 @@ class ModelConfig:
     head_dim: int
     max_positions: int
     norm_eps: float
-    rope: Rope
+    ropes: tuple[Rope, ...]
     windows: tuple[int | None, ...]
     """Each layer's sliding window."""
     biased: frozenset[str]
@@ -32,6 +32,13 @@ class ModelConfig:
     half_dtype: str
     """The 16-bit type that suits the model: `float16` if it was saved so, else `bfloat16`."""
     eos_token_ids: frozenset[int]
+    norms: tuple[tuple[str, str], ...]
+    gelu: bool
+    norm_offset: float = 0.0
+    """Added to every norm's stored weights."""
+    embedding_scale: float = 1.0
+    query_gain: float = 1.0
+    """Applied with the queries' norm, on top of the usual `head_dim ** -0.5`."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> "ModelConfig":
@@ -57,8 +64,11 @@ class ModelConfig:
                 raise InputError(f"{key} must be a positive integer, not {value!r}")
             return value
 
-        if config.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise InputError(f"the activation {config['hidden_act']!r} is not supported, only 'silu'")
+        activation = config.get("hidden_activation") or config.get("hidden_act", "silu")
+        if activation not in ("silu", "swish", "gelu_pytorch_tanh"):
+            raise InputError(
+                f"the activation {activation!r} is not supported, only 'silu' and 'gelu_pytorch_tanh'"
+            )
         num_layers, num_heads = size("num_hidden_layers"), size("num_attention_heads")
         num_kv_heads = size("num_key_value_heads", num_heads)
         head_dim = size("head_dim", size("hidden_size") // num_heads)
@@ -78,13 +88,18 @@ class ModelConfig:
             head_dim=head_dim,
             max_positions=size("max_position_embeddings"),
             norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-            rope=Rope.from_config(config, head_dim),
+            ropes=tuple(
+                Rope.from_config(family.rope(config, layer), head_dim) for layer in range(num_layers)
+            ),
             windows=tuple(family.window(config, layer) for layer in range(num_layers)),
             biased=frozenset(family.biased(config)),
             qk_norm=family.qk_norm,
             tied_embeddings=bool(config.get("tie_word_embeddings", False)),
             half_dtype="float16" if saved_as == "float16" else "bfloat16",
             eos_token_ids=_ids((generation or {}).get("eos_token_id")) or _ids(config.get("eos_token_id")),
+            norms=family.norms,
+            gelu=activation == "gelu_pytorch_tanh",
+            **family.extras(config),
         )
 
     @property

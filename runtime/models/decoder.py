@@ -29,7 +29,7 @@ class Ops(Protocol[Value]):
         """The product, without its gains."""
 
     def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
-        """`silu(gate) * up` of the product's two halves, each times its gain."""
+        """`activation(gate) * up` of the product's two halves, each times its gain."""
 
     def plugin(self, plugin: Plugin, x: Value) -> Value: ...
 
@@ -45,10 +45,15 @@ def decode(ops: Ops[Value], model: Model) -> Value:
         x = ops.plugin(layer.attention, ops.linear(x, layer.qkv))
         if depth == model.num_layers:  # With the last keys and values cached, the other rows are done.
             x, residual = ops.sampled(x), ops.sampled(residual)
-        x = ops.linear(x, layer.out)
+        x = _normed(ops, ops.linear(x, layer.out), layer.out_norm)
         x, residual = ops.add_norm(x, residual, layer.mlp_norm, layer.gate_up.input_scale)
         x = ops.linear(ops.gated_linear(x, layer.gate_up, layer.down.input_scale), layer.down)
+        x = _normed(ops, x, layer.down_norm)
         for plugin in layer.extras:
             x = ops.plugin(plugin, x)
     x, _ = ops.add_norm(x, residual, model.final_norm, model.head.input_scale)
     return ops.linear(x, model.head)
+
+
+def _normed(ops: Ops[Value], x: Value, norm: Norm | None) -> Value:
+    return ops.add_norm(None, x, norm, None)[0] if norm else x

@@ -19,6 +19,15 @@ class Family:
     window: Callable[[Config, int], int | None] = lambda config, layer: None
     """A layer's sliding window."""
     qk_norm: bool = False
+    norms: tuple[tuple[str, str], ...] = (
+        ("attention_norm", "input_layernorm"),
+        ("mlp_norm", "post_attention_layernorm"),
+    )
+    """Each of a layer's norms, with its name in a checkpoint."""
+    rope: Callable[[Config, int], Config] = lambda config, layer: config
+    """The config as it holds for a layer's RoPE."""
+    extras: Callable[[Config], dict[str, Any]] = lambda config: {}
+    """Further fields of `ModelConfig`."""
 
 
 def _attention_biases(config: Config) -> set[str]:
@@ -37,6 +46,45 @@ def _qwen_window(config: Config, layer: int) -> int | None:
     return config["sliding_window"] if slides else None
 
 
+def _gemma_slides(config: Config, layer: int) -> bool:
+    kinds = config.get("layer_types")
+    return (
+        kinds[layer] == "sliding_attention" if kinds else (layer + 1) % config["sliding_window_pattern"] > 0
+    )
+
+
+def _gemma_rope(config: Config, layer: int) -> Config:
+    """Windowed and full layers each have their own, nested by kind or in the older flat keys."""
+    slides = _gemma_slides(config, layer)
+    nested = (config.get("rope_parameters") or {}).get("sliding_attention" if slides else "full_attention")
+    local = {"rope_theta": config["rope_local_base_freq"], "rope_scaling": None} if slides else {}
+    return {**config, **local, "rope_parameters": nested}
+
+
+def _gemma_extras(config: Config) -> dict[str, Any]:
+    for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        if config.get(key):
+            raise InputError(f"{key} is not supported")
+    return {
+        "norm_offset": 1.0,
+        "embedding_scale": config["hidden_size"] ** 0.5,
+        "query_gain": (config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5,
+    }
+
+
+_GEMMA = {
+    "vocab_size": 262208,
+    "head_dim": 256,
+    "num_key_value_heads": 4,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "tie_word_embeddings": True,
+}
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 
 FAMILIES = {
@@ -50,6 +98,21 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", _QWEN, lambda config: {"qkv"}, _qwen_window),
     "qwen3": Family(
         "Qwen3ForCausalLM", {**_QWEN, "head_dim": 128}, _attention_biases, _qwen_window, qk_norm=True
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        _GEMMA,
+        _attention_biases,
+        window=lambda config, layer: config["sliding_window"] if _gemma_slides(config, layer) else None,
+        qk_norm=True,
+        norms=(
+            ("attention_norm", "input_layernorm"),
+            ("out_norm", "post_attention_layernorm"),
+            ("mlp_norm", "pre_feedforward_layernorm"),
+            ("down_norm", "post_feedforward_layernorm"),
+        ),
+        rope=_gemma_rope,
+        extras=_gemma_extras,
     ),
 }
 

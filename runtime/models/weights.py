@@ -1,7 +1,8 @@
 """A checkpoint's tensors, gathered into the pieces that the decoder is written over."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -29,6 +30,8 @@ class Linear:
     input_scale: float | None = None
     weight_scale: float = 1.0
     gains: tuple[float, ...] = (1.0,)
+    gelu: bool = False
+    """For a gate and its partner: the activation is GELU's tanh form, not SiLU."""
 
     @property
     def scale(self) -> float:
@@ -39,6 +42,7 @@ class Linear:
 class Norm:
     name: str
     weight: torch.Tensor
+    """Float32."""
     eps: float
 
 
@@ -51,6 +55,8 @@ class Layer:
     mlp_norm: Norm
     gate_up: Linear
     down: Linear
+    out_norm: Norm | None = None
+    down_norm: Norm | None = None
     extras: tuple[Plugin, ...] = ()
 
 
@@ -87,7 +93,9 @@ class WeightReader:
         for index in range(self._config.num_layers if self._config.qk_norm else 0):
             names = (f"model.layers.{index}.self_attn.{part}_norm.weight" for part in "qk")
             weights = [self._tensors.read(name, (self._config.head_dim,)) for name in names]
-            constants[f"qk_norm.{index}"] = torch.stack(weights).float()
+            both = torch.stack(weights).float() + self._config.norm_offset
+            both[0] *= self._config.query_gain
+            constants[f"qk_norm.{index}"] = both
         return constants
 
     def _layers(self) -> Iterator[Layer]:
@@ -110,7 +118,6 @@ class WeightReader:
             num_heads=config.num_heads,
             num_kv_heads=config.num_kv_heads,
             head_dim=config.head_dim,
-            window=config.windows[index] or 0,
             qk_norm_eps=config.norm_eps if config.qk_norm else 0.0,
             q_gain=q_gain,
             k_gain=k_gain,
@@ -119,17 +126,22 @@ class WeightReader:
             v_scale=self._cache_scale(f"{prefix}.self_attn.v_proj.v_scale"),
             output_scale=linears["out"].input_scale or 0.0,
         )
-        return Layer(
-            attention_norm=self._norm(f"{prefix}.input_layernorm"),
-            attention=attention,
-            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
-            extras=tuple(plugin for layer, plugin in self._checkpoint.plugins if layer == index),
-            **linears,
-        )
+        linears["gate_up"] = replace(linears["gate_up"], gelu=config.gelu)
+        norms = {role: self._norm(f"{prefix}.{name}", role) for role, name in config.norms}
+        extras = tuple(plugin for layer, plugin in self._checkpoint.plugins if layer == index)
+        pieces: dict[str, Any] = {**norms, **linears}
+        return Layer(attention=attention, extras=extras, **pieces)
 
-    def _norm(self, name: str) -> Norm:
-        weight = self._tensors.read(f"{name}.weight", (self._config.hidden_size,))
-        return Norm(name, weight.to(self._dtype), self._config.norm_eps)
+    def _norm(self, name: str, role: str = "final_norm") -> Norm:
+        """A model that scales its embeddings is run with the whole residual stream divided by that scale.
+
+        So norms that write to the stream divide their weights by it, and the others their epsilon.
+        """
+        config = self._config
+        weight = self._tensors.read(f"{name}.weight", (config.hidden_size,)).float() + config.norm_offset
+        if role in ("out_norm", "down_norm"):
+            return Norm(name, weight / config.embedding_scale, config.norm_eps)
+        return Norm(name, weight, config.norm_eps / config.embedding_scale**2)
 
     def _cache_scale(self, name: str) -> float:
         return (

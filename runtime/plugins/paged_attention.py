@@ -18,18 +18,22 @@ class AttentionState(NamedTuple):
 
     cache: torch.Tensor
     """`[blocks, kv_heads, 2, tokens_per_block, head_dim]`: keys, then values. Written in place."""
+    window: torch.Tensor
+    """On the host: how many tokens back a token sees (0 is all), and how many first tokens it sees too."""
     rope: torch.Tensor
     """`[positions, head_dim]`, float32: cosines, then sines."""
-    positions: torch.Tensor
-    """`[tokens]`: each row's place in its sequence."""
     slots: torch.Tensor
     """`[tokens]`: where each row is cached, as `block * tokens_per_block + offset`."""
-    blocks: torch.Tensor
-    """The sequences' block tables, one after another."""
     decodes: torch.Tensor
     """`[decodes]`: where each one's table starts in `blocks`."""
     spans: torch.Tensor
     """`[spans, 4]`: first row, number of rows, first row of the span's chunk, start of its table."""
+    positions: torch.Tensor
+    """`[tokens]`: each row's place in its sequence."""
+    trees: torch.Tensor
+    """`[tokens, 2]`, or empty: a row does not see its chunk's rows from the first number up to the second."""
+    blocks: torch.Tensor
+    """The sequences' block tables, one after another."""
     workspace: torch.Tensor
     """Float32 scratch memory for the kernel."""
     qk_norm: torch.Tensor | None = None
@@ -46,7 +50,6 @@ class PagedAttention(Plugin):
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    window: int = 0
     qk_norm_eps: float = 0.0
     q_gain: float = 1.0
     k_gain: float = 1.0
@@ -59,8 +62,9 @@ class PagedAttention(Plugin):
 
     @property
     def state(self) -> tuple[str, ...]:
-        shared = AttentionState._fields[1:-1]
-        return f"cache.{self.layer}", *shared, *([f"qk_norm.{self.layer}"] if self.qk_norm_eps else [])
+        own = [f"{name}.{self.layer}" for name in ("cache", "window", "rope", "slots", "decodes", "spans")]
+        norms = [f"qk_norm.{self.layer}"] if self.qk_norm_eps else []
+        return *own, "positions", "trees", "blocks", "workspace", *norms
 
     def output(self, width: int, dtype: torch.dtype) -> tuple[int, torch.dtype]:
         return self.num_heads * self.head_dim, FP8 if self.output_scale else dtype
@@ -75,18 +79,16 @@ class PagedAttention(Plugin):
 
     def reference(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
         step = AttentionState(*state)
-        q = self._rotate_and_cache(x, step)
-        groups = [(slice(len(step.decodes)), step.decodes)] if len(step.decodes) else []
-        groups += [
-            (slice(span[0], span[0] + span[1]), step.spans[i, 3:])
-            for i, span in enumerate(step.spans.tolist())
-        ]
-        for rows, tables in groups:
-            result = self._attend(q[rows], step.positions[rows].view(len(tables), -1), tables, step)
-            out[rows] = narrow(result, self.output_scale, out.dtype)
+        q, own = self._rotate_and_cache(x, step)
+        if count := len(step.decodes):
+            out[:count] = narrow(self._attend_decodes(q[:count], step), self.output_scale, out.dtype)
+        for first, count, chunk, table in step.spans.tolist():
+            if count:
+                result = self._attend_span(q, own, slice(first, first + count), chunk, table, step)
+                out[first : first + count] = narrow(result, self.output_scale, out.dtype)
 
-    def _rotate_and_cache(self, x: torch.Tensor, step: AttentionState) -> torch.Tensor:
-        """Cache the step's keys and values, and return its queries."""
+    def _rotate_and_cache(self, x: torch.Tensor, step: AttentionState) -> tuple[torch.Tensor, torch.Tensor]:
+        """Cache the step's keys and values. Returns its queries, and those as they were cached."""
         heads = x.float().view(len(x), -1, self.head_dim)
         q, k, v = heads.split([self.num_heads, self.num_kv_heads, self.num_kv_heads], dim=1)
         q, k, v = scaled(q, self.q_gain), scaled(k, self.k_gain), scaled(v, self.v_gain)
@@ -103,34 +105,53 @@ class PagedAttention(Plugin):
         cache, fp8 = step.cache, step.cache.dtype == FP8
         k = narrow(rotate(k), self.k_scale if fp8 else None, cache.dtype)
         v = narrow(v, self.v_scale if fp8 else None, cache.dtype)
-        cache[step.slots // cache.shape[3], :, :, step.slots % cache.shape[3]] = torch.stack([k, v], dim=2)
-        return rotate(q)
+        own = torch.stack([k, v], dim=2)
+        cache[step.slots // cache.shape[3], :, :, step.slots % cache.shape[3]] = own
+        return rotate(q), own
 
-    def _attend(
-        self, q: torch.Tensor, positions: torch.Tensor, tables: torch.Tensor, step: AttentionState
-    ) -> torch.Tensor:
-        """Attention for queries at `[sequences, rows]` positions, whose last column is the latest."""
-        (sequences, rows), block_size = positions.shape, step.cache.shape[3]
+    def _attend_decodes(self, q: torch.Tensor, step: AttentionState) -> torch.Tensor:
+        positions = step.positions[: len(q), None]
         keys = torch.arange(int(positions.max()) + 1, device=q.device)
-        distance = positions[:, None, :, None] - keys
-        visible = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+        visible = (keys <= positions) & _in_window(positions, keys, step)
+        cached = self._gather(keys.where(visible, positions), step.decodes, step)
+        # A KV head's query heads become its rows, so that it is read once.
+        q = q.view(len(q), self.num_kv_heads, -1, self.head_dim)
+        return self._attend(q, cached, visible[:, None, None], step).reshape(len(q), -1)
 
-        # Shorter sequences repeat their last key, which the mask hides.
-        places = torch.minimum(keys, positions[:, -1:])
-        planes = torch.arange(0, 2 * self.num_kv_heads * block_size, block_size, device=q.device)
+    def _attend_span(
+        self, q: torch.Tensor, own: torch.Tensor, rows: slice, chunk: int, table: int, step: AttentionState
+    ) -> torch.Tensor:
+        """The keys are those cached before the span's chunk, and the chunk's own rows."""
+        start, order = step.positions[chunk], torch.arange(rows.stop - chunk, device=q.device)
+        keys, kv = step.positions[chunk : rows.stop], widen(own[chunk : rows.stop]).permute(1, 2, 0, 3)[None]
+        visible = order <= order[rows.start - chunk :, None]
+        if len(step.trees):
+            visible &= (order < step.trees[rows, :1]) | (order >= step.trees[rows, 1:])
+        if start:
+            before = torch.arange(int(start), device=q.device)
+            before = before[_in_window(start, before, step)]
+            kv = torch.cat([self._gather(before[None], start.new_tensor([table]), step), kv], dim=3)
+            keys, visible = torch.cat([before, keys]), F.pad(visible, (len(before), 0), value=True)
+        visible &= _in_window(step.positions[rows, None], keys, step)
+        return self._attend(q[None, rows].transpose(1, 2), kv, visible, step)[0].transpose(0, 1).flatten(1)
+
+    def _gather(self, places: torch.Tensor, tables: torch.Tensor, step: AttentionState) -> torch.Tensor:
+        """The cache at `[sequences, keys]` positions, as `[sequences, kv_heads, 2, keys, head_dim]`."""
+        block_size = step.cache.shape[3]
+        planes = torch.arange(0, 2 * self.num_kv_heads * block_size, block_size, device=places.device)
         block = step.blocks[tables[:, None] + places // block_size].long()
         entries = (block * (len(planes) * block_size) + places % block_size)[:, None] + planes[:, None]
         gathered = widen(step.cache.view(-1, self.head_dim).index_select(0, entries.flatten()))
-        k, v = gathered.view(sequences, self.num_kv_heads, 2, -1, self.head_dim).unbind(2)
+        return gathered.view(len(places), self.num_kv_heads, 2, places.shape[1], self.head_dim)
 
-        k_scale, v_scale = self.cache_scales(step.cache)
+    def _attend(
+        self, q: torch.Tensor, kv: torch.Tensor, visible: torch.Tensor, step: AttentionState
+    ) -> torch.Tensor:
+        (k, v), (k_scale, v_scale) = kv.unbind(2), self.cache_scales(step.cache)
         scale = k_scale * self.head_dim**-0.5
-        if rows == 1:  # A KV head's query heads become its rows, so that it is read once.
-            q = q.view(sequences, self.num_kv_heads, -1, self.head_dim)
-            result = F.scaled_dot_product_attention(q, k, v, visible, scale=scale)
-        else:
-            q = q.view(sequences, rows, -1, self.head_dim).transpose(1, 2)
-            result = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True).transpose(
-                1, 2
-            )
-        return scaled(result.reshape(sequences * rows, -1), v_scale)
+        return scaled(F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True), v_scale)
+
+
+def _in_window(positions: torch.Tensor, keys: torch.Tensor, step: AttentionState) -> torch.Tensor:
+    size, sinks = step.window.tolist()
+    return (positions - keys < size) | (keys < sinks) if size else torch.ones_like(keys, dtype=torch.bool)

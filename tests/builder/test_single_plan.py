@@ -23,7 +23,7 @@ from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.program import Program
 from tests.engine_cases import FAMILIES, PROMPTS, setup_for
 
-ATTENTION = PagedAttention(3, 4, 2, 16, window=2**31 + 5, k_gain=1.1, output_scale=0.3)
+ATTENTION = PagedAttention(2**31 + 5, 4, 2, 16, k_gain=1.1, output_scale=0.3)
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_plugin_survives_cloning_and_serializing(trt):
     )
     loaded = creator.create_plugin("layer", clone.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
     assert loaded.plugin == built.plugin
-    assert loaded.plugin.window == 2**31 + 5
+    assert loaded.plugin.layer == 2**31 + 5
     for capability, interface in (("CORE", "Core"), ("BUILD", "Build"), ("RUNTIME", "Runtime")):
         found = loaded.get_capability_interface(getattr(trt.PluginCapabilityType, capability))
         assert isinstance(found, getattr(trt, f"IPluginV3One{interface}"))

@@ -7,13 +7,17 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from llmctl import pipeline
+from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.models.tensors import open_tensors
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
+from tests.runtime.test_models import GEMMA
 from tests.tiny_models import reference_greedy, reference_model, save_tiny_model
 
 pytestmark = pytest.mark.gpu
+EAGER = {"capacity_scheduler_policy": "MAX_UTILIZATION"}
 
 
 @pytest.mark.parametrize(
@@ -23,9 +27,17 @@ pytestmark = pytest.mark.gpu
         ("llama", {}, {"use_cuda_graph": False, "disable_overlap_scheduler": True}),
         ("llama", {}, {"cuda_graph_batch_sizes": [2], "cuda_graph_padding_enabled": False}),
         ("llama", {}, {"torch_compile": True}),
+        ("llama", {}, {"speculative_config": {"decoding_type": "Lookahead"}}),
+        ("llama", {}, {"speculative_config": {"decoding_type": "NGram"}}),
+        (
+            "llama",
+            {},
+            {"kv_cache_config": {"max_tokens": 448, "host_cache_size": 2**20}, "scheduler_config": EAGER},
+        ),
         ("mistral", {"sliding_window": 50}, {}),
         ("qwen2", {}, {}),
         ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}, {}),
+        ("gemma3_text", GEMMA, {"speculative_config": {"decoding_type": "Lookahead"}}),
     ],
 )
 def test_float32_greedy_tokens_match_transformers(model_type, options, runtime, tmp_path):
@@ -38,6 +50,22 @@ def test_float32_greedy_tokens_match_transformers(model_type, options, runtime, 
     )
     expected = [reference_greedy(model, prompt, 12) for prompt in prompts]
     assert tokens_of(generate(executor, prompts, max_tokens=12)) == expected
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+def test_beams_penalties_and_speculation_give_the_cpus_tokens(backend, tmp_path):
+    folder, prompts = (
+        save_tiny_model(tmp_path / "model", vocab_size=32, eos_token_id=3),
+        random_prompts([70, 9, 1], 32),
+    )
+    keys = {"dtype": "float32", "build": {"max_batch_size": 8, "max_num_tokens": 256, "max_beam_width": 3}}
+    recipe = Recipe.from_dict({"model": str(folder), "backend": backend, **keys})
+    recipe.runtime.speculative_config = {"decoding_type": "Lookahead"}
+    executors = start(folder, device=torch.device("cpu"), **keys), pipeline.engine_for(recipe).start(recipe)
+    penalties = {"repetition_penalty": 1.5, "frequency_penalty": 0.2, "min_tokens": 5, "ignore_eos": False}
+    for params in ({"beam_width": 3}, penalties, {"temperature": 0.4, "seed": 1}):
+        expected, got = (tokens_of(generate(each, prompts, max_tokens=30, **params)) for each in executors)
+        assert got == expected
 
 
 @pytest.fixture(scope="module")

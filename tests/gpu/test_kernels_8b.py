@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.backends.gpu_ops import GpuOps
-from llmctl.runtime.executor.sampler import sample, sample_reference
+from llmctl.runtime.decoding.sampler import sample, sample_reference
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu

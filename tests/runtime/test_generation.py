@@ -10,9 +10,10 @@ from scipy.stats import chisquare
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.decoding.sampler import sample_reference
 from llmctl.runtime.device import require_fp8
-from llmctl.runtime.executor.runner import Launch, Runner
-from llmctl.runtime.executor.sampler import sample_reference
+from llmctl.runtime.executor.batch import Shape
+from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.request import SamplingParams
 from tests.kernel_cases import sampling_settings
@@ -97,16 +98,14 @@ def test_a_stop_string_is_found_across_tokens(executor):
     assert (output.text, output.finish_reason) == (text[: text.index(stop)], "stop")
 
 
-def test_padding_rows_change_nothing(executor, tiny_llama, monkeypatch):
+@pytest.mark.parametrize("speculation", [None, {"decoding_type": "Lookahead"}])
+def test_padding_rows_change_nothing(speculation, executor, tiny_llama, monkeypatch):
     expected = tokens_of(generate(executor, PROMPTS, max_tokens=9))
-
-    def launch_padded(self, step):
-        count = len(step.seats)
-        self._run(self._inputs.upload(step, padding=8 - count if len(step.token_ids) == count else 0))
-        return Launch(self._inputs.draws[:count].clone())
-
-    monkeypatch.setattr(Runner, "launch", launch_padded)
-    padded = start(tiny_llama, device=CPU, build={"max_batch_size": 8})
+    graphs = [Shape(8, 8, 8), Shape(100, 90, 0, 8, trees=True)]
+    monkeypatch.setattr(Runner, "_padded", lambda self, shape: next(filter(shape.fits, graphs), shape))
+    padded = start(
+        tiny_llama, device=CPU, build={"max_batch_size": 8}, runtime={"speculative_config": speculation}
+    )
     assert tokens_of(generate(padded, PROMPTS, max_tokens=9)) == expected
 
 
@@ -140,6 +139,12 @@ def test_an_fp8_cache_rounds_a_little(executor, tiny_llama):
         {"top_k": -2},
         {"min_p": 2},
         {"seed": "x"},
+        {"min_tokens": 33},
+        {"repetition_penalty": 0},
+        {"cache_priority": 101},
+        {"length_penalty": 2},
+        {"beam_width": 2, "n": 3},
+        {"beam_width": 2, "top_k": 5},
         {"stop": [""]},
         {"stop": 5},
         {"stop_token_ids": ["a"]},

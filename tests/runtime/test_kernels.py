@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from llmctl.runtime.backends import plain_ops
-from llmctl.runtime.executor.sampler import sample_reference
+from llmctl.runtime.decoding.sampler import sample_reference
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu
@@ -52,30 +52,39 @@ def test_add_norm(first, dtype, scale, limit):
 @pytest.mark.parametrize(
     ("dtype", "scale", "limit"), [(F32, None, 1e-6), (F16, None, 1e-3), (F32, 0.01, 1e-3)]
 )
-def test_swiglu(dtype, scale, limit):
-    x = random_tensor((3, 2 * 2500), dtype, DEVICE)
-    assert relative_error(swiglu(x, (1.0, 3.0), scale), plain_ops.swiglu(x, (1.0, 3.0), scale)) < limit
+@pytest.mark.parametrize("gelu", [False, True])
+def test_swiglu(dtype, scale, limit, gelu):
+    inputs = (random_tensor((3, 2 * 2500), dtype, DEVICE), (1.0, 3.0), scale, gelu)
+    assert relative_error(swiglu(*inputs), plain_ops.swiglu(*inputs)) < limit
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype", "cache_dtype", "limit"),
+    ("op", "window", "dtype", "cache_dtype", "limit"),
     [
-        (PagedAttention(0, 4, 2, 16, q_gain=2.0, v_gain=3.0), F32, F32, 1e-5),
-        (PagedAttention(0, 6, 2, 24, window=21, qk_norm_eps=1e-6, k_gain=2.0), F32, F32, 1e-5),
-        (PagedAttention(0, 2, 2, 32), F16, F16, 3e-3),
-        (PagedAttention(0, 3, 1, 64, k_scale=0.5, v_scale=0.25), F16, FP8, 5e-3),
-        (PagedAttention(0, 4, 1, 32, window=40, k_scale=0.5, output_scale=0.01), F32, FP8, 1e-2),
+        (PagedAttention(0, 4, 2, 16, q_gain=2.0, v_gain=3.0), (0, 0), F32, F32, 1e-5),
+        (PagedAttention(0, 6, 2, 24, qk_norm_eps=1e-6, k_gain=2.0), (21, 0), F32, F32, 1e-5),
+        (PagedAttention(0, 2, 1, 16), (9, 18), F32, F32, 1e-5),
+        (PagedAttention(0, 2, 2, 32), (0, 0), F16, F16, 3e-3),
+        (PagedAttention(0, 3, 1, 64, k_scale=0.5, v_scale=0.25), (0, 0), F16, FP8, 5e-3),
+        (PagedAttention(0, 4, 1, 32, k_scale=0.5, output_scale=0.01), (40, 3), F32, FP8, 1e-2),
     ],
 )
-@pytest.mark.parametrize("decodes", [[1, 33], [1, 16, 17, 90, 5, 64, 65, 7, 31]], ids=["split", "whole"])
-def test_paged_attention(op, dtype, cache_dtype, limit, decodes):
+@pytest.mark.parametrize("kind", ["mixed", "decodes", "trees"])
+def test_paged_attention(op, window, dtype, cache_dtype, limit, kind):
     span = tuning.prefill_tiles(torch.device(DEVICE), dtype, op.head_dim).rows // (
         op.num_heads // op.num_kv_heads
     )
-    chunks = [(0, 70), (37, 45), (16, 2)] if len(decodes) == 2 else []
-    qkv, state = attention_case(
-        op, decodes, chunks, span=span, page=16, dtype=dtype, cache_dtype=cache_dtype, device=DEVICE
-    )
+    decodes, chunks = {
+        "mixed": ([1, 83], [(0, 120), (77, 45), (16, 2)]),
+        "decodes": ([1, 16, 17, 90, 5, 64, 65, 7, 31], []),
+        "trees": ([], [(70, 1), (60, 45)]),
+    }[kind]
+    where = {"page": 16, "dtype": dtype, "cache_dtype": cache_dtype, "device": DEVICE, "window": window}
+    qkv, state = attention_case(op, decodes, chunks, span=span, **where)
+    if kind == "trees":  # After a trunk of five rows, branches of four that each see a part of it.
+        forks = [(0, 0)] * 6 + [(1 + row // 4 % 5, 5 + row // 4 * 4) for row in range(40)]
+        state = state._replace(trees=torch.tensor(forks, dtype=torch.int32, device=DEVICE))
+        state.positions[6:] = 60 + state.trees[6:, 0] + torch.arange(40, device=DEVICE) % 4
     expected, got = poisoned_output(op, qkv), poisoned_output(op, qkv)
     plain = state._replace(cache=state.cache.clone())
     op.reference(expected, qkv, *plain)

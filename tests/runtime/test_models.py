@@ -18,6 +18,17 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "sliding_window": 20,
+    "query_pre_attn_scalar": 24,
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    },
+}
 MODELS = {
     "llama2": ("llama", {"num_key_value_heads": 4, "shard_size": "100KB"}),
     "llama2-linear": (
@@ -34,6 +45,7 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 50}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
+    "gemma3": ("gemma3_text", GEMMA),
     "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
 }
 LIMITS = {"max_num_tokens": 128, "max_batch_size": 4, "tokens_per_block": 16}
@@ -96,6 +108,15 @@ def test_old_rope_spelling_means_the_same(name, type_key, tmp_path):
 
     edit_config(folder, respell)
     assert ModelConfig.from_folder(folder) == new
+
+
+def test_gemmas_old_spelling_means_the_same(tmp_path):
+    new = ModelConfig.from_folder(save_tiny_model(tmp_path, "gemma3_text", **GEMMA))
+    old = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 100.0}
+    edit_config(
+        tmp_path, lambda c: c.update(old, rope_parameters=None, layer_types=None, sliding_window_pattern=2)
+    )
+    assert ModelConfig.from_folder(tmp_path) == new
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""From logits to tokens: sampling, penalties, beams and speculation."""
