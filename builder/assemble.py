@@ -24,7 +24,7 @@ from llmctl.runtime.user_plugins import plugin_files, with_plugins
 
 logger = logging.getLogger(__name__)
 
-GRAPH_VERSION = 1
+GRAPH_VERSION = 2
 """Raised when the same checkpoint would give other plans, so that cached engines are built again."""
 PACKAGES = ("llmctl", "torch", "onnx", "transformers", "nvidia-modelopt")
 

@@ -1,8 +1,9 @@
 """The decoder cut at each plugin, for a TensorRT that has no plugin layer."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,7 +18,7 @@ from llmctl.runtime.program import LOGITS, RunPlan, RunPlugin, SelectRows, Step
 class SegmentOps(DenseOps):
     """Hands each segment to `emit` as soon as it is whole, and then lets go of its weights.
 
-    The decoder uses each value once, so what has been made and not yet used is what must cross a cut.
+    The decoder uses each value at most once, so what must cross a cut is what it holds and has not used.
     """
 
     def __init__(self, dtype: torch.dtype, emit: Callable[[Graph], None]) -> None:
@@ -26,12 +27,13 @@ class SegmentOps(DenseOps):
         self._emit = emit
         self._steps: list[Step] = []
         self._numbers = count()
-        self._unused: dict[Value, str] = {}
+        self._unused: WeakKeyDictionary[Value, str] = WeakKeyDictionary()
         """The current segment's values, with their names inside it."""
 
     def record(self, model: Model) -> list[Step]:
         logits = decode(self, model)
-        self._unused = {Value(LOGITS, logits.width, logits.dtype): self._unused[logits]}
+        output = replace(logits, name=LOGITS)
+        self._unused[output] = self._unused.pop(logits)
         self._cut()
         return self._steps
 
@@ -71,5 +73,6 @@ class SegmentOps(DenseOps):
             graph.output(value.name, name, value.dtype, [TOKENS, value.width])
         outputs = [value.port() for value in self._unused]
         self._steps.append(RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=outputs))
-        self.graph, self._unused = next(self._graphs), {}
+        self.graph = next(self._graphs)
+        self._unused.clear()
         self._emit(graph)

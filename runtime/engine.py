@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-LIMITS = ("max_batch_size", "max_num_tokens", "max_seq_len")
+LIMITS = ("max_batch_size", "max_num_tokens", "max_seq_len", "max_beam_width")
 
 
 @dataclass(frozen=True)

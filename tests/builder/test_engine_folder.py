@@ -216,3 +216,10 @@ def test_higher_limits_are_refused_with_both_values(section, key, most, engine):
     setattr(getattr(recipe, section), key, 300)
     with pytest.raises(InputError, match=f"{section}.{key} is 300.*at most {most}"):
         engine.start(recipe)
+
+
+def test_a_wider_beam_than_the_engines_is_refused(engine):
+    recipe = engine.recipe
+    recipe.build.max_beam_width = 4
+    with pytest.raises(InputError, match=r"build\.max_beam_width is 4.*at most 1"):
+        engine.start(recipe)

@@ -33,7 +33,7 @@ def logits_of(backend, setup):
 def test_segments_give_the_torch_back_ends_logits(family, fp8, checkpoints, tmp_path, monkeypatch):
     setup = setup_for(checkpoints(family, fp8))
     backend, _ = stand_in.stand_in_backend(setup, tmp_path, monkeypatch)
-    prompts = [list(range(start, start + 12)) for start in range(0, 240, 30)]
+    prompts = [list(range(start, start + 12)) for start in range(1, 240, 30)]
     logits, expected = (each.forward(prompt_state(setup, prompts)) for each in (backend, TorchBackend(setup)))
     errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
     # A value half way between two FP8 numbers may go to either, which moves the rest of its sequence.
@@ -124,6 +124,12 @@ def test_padding_is_bounded_and_settles(rows, room):
     assert padded_rows(padded, rows + room) == padded
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_segment_gives_only_what_later_steps_take(family, checkpoints):
+    graphs, _ = stand_in.record_segments(setup_for(checkpoints(family)))
+    assert [len(graph.outputs) for graph in graphs] == [2, 2, 1]
+
+
 def test_a_tied_table_is_in_no_plan(checkpoints):
     graphs, _ = stand_in.record_segments(setup_for(checkpoints("qwen2")))
     assert ["embedding" in graph.inputs for graph in graphs] == [True, False, True]
@@ -150,6 +156,7 @@ def test_a_segments_weights_are_freed_before_later_layers_are_read(tmp_path):
         ("llama", True, torch.bfloat16),
         ("qwen2", True, torch.float16),
         ("qwen3", False, torch.bfloat16),
+        ("gemma3_text", True, torch.bfloat16),
         ("mistral", False, torch.float16),
         ("qwen2", False, torch.float32),
     ],

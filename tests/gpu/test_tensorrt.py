@@ -76,7 +76,7 @@ def test_the_driver_and_torch_see_the_same_gpu():
     [
         ("llama", True, "bfloat16", 0.2),
         ("qwen2", True, "float16", 0.15),
-        ("qwen3", False, "bfloat16", 0.04),
+        ("gemma3_text", False, "bfloat16", 0.05),
         ("mistral", False, "float16", 0.01),
     ],
 )
