@@ -3,14 +3,13 @@
 import fnmatch
 import logging
 import re
-import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime import store
 from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.deadline import within
 from llmctl.runtime.text.tokenizer import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
@@ -128,20 +127,12 @@ def _cached_snapshot(name: str, weights: bool) -> Path | None:
 
 
 def _ask_hub(name: str, seconds: float) -> str | None:
-    """The model's latest commit, if the hub answers in time. A thread bounds the name look-up too."""
+    """The model's latest commit, if the hub answers in time."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
-    answer: Future[Any] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=seconds + 1))
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=ask, daemon=True).start()
     try:
-        return answer.result(seconds).commit_hash
+        url = hf_hub_url(name, "config.json")
+        return within(seconds, lambda: get_hf_file_metadata(url, timeout=seconds + 1)).commit_hash
     except errors.GatedRepoError:
         raise _gated(name) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -155,7 +146,7 @@ def _ask_hub(name: str, seconds: float) -> str | None:
         reason = " ".join(str(error).split()) or f"no answer in {seconds:g} s"
         raise LlmctlError(
             f"{name} is not downloaded, and the hub can't be reached ({reason}); "
-            "check the network, or name a local folder"
+            "check the name and the network, or give a local folder"
         ) from ConnectionError(f"the hub can't be reached: {reason}")
 
 
