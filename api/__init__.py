@@ -18,9 +18,14 @@ if TYPE_CHECKING:
     from llmctl.recipes.loader import load_recipe as load_recipe
     from llmctl.recipes.runtime_options import KvCacheConfig as KvCacheConfig
     from llmctl.recipes.runtime_options import RuntimeConfig as RuntimeConfig
+    from llmctl.recipes.scheduler_options import DynamicBatchConfig as DynamicBatchConfig
+    from llmctl.recipes.scheduler_options import SchedulerConfig as SchedulerConfig
     from llmctl.recipes.schema import CalibrationConfig as CalibrationConfig
     from llmctl.recipes.schema import QuantizationConfig as QuantizationConfig
     from llmctl.recipes.schema import Recipe as Recipe
+    from llmctl.recipes.speculative_options import LookaheadDecodingConfig as LookaheadDecodingConfig
+    from llmctl.recipes.speculative_options import NGramDecodingConfig as NGramDecodingConfig
+    from llmctl.recipes.speculative_options import SpeculativeConfig as SpeculativeConfig
     from llmctl.runtime.request import CompletionOutput as CompletionOutput
     from llmctl.runtime.request import RequestOutput as RequestOutput
     from llmctl.runtime.request import SamplingParams as SamplingParams
@@ -34,7 +39,9 @@ _EXPORTS = {
     "recipes.errors": ("GateError", "InputError", "LlmctlError"),
     "recipes.loader": ("load_recipe",),
     "recipes.runtime_options": ("KvCacheConfig", "RuntimeConfig"),
+    "recipes.scheduler_options": ("DynamicBatchConfig", "SchedulerConfig"),
     "recipes.schema": ("CalibrationConfig", "QuantizationConfig", "Recipe"),
+    "recipes.speculative_options": ("LookaheadDecodingConfig", "NGramDecodingConfig", "SpeculativeConfig"),
     "runtime.request": ("CompletionOutput", "RequestOutput", "SamplingParams"),
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)

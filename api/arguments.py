@@ -11,8 +11,8 @@ from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.engine import Engine
 
-ALIASES = {"build_config": "build"}
-"""TensorRT-LLM's name for that section."""
+ALIASES = {"build_config": "build", "cuda_graph_config": "runtime.cuda_graph_config"}
+"""TensorRT-LLM's names."""
 
 
 def resolve_arguments(

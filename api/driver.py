@@ -4,7 +4,7 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llmctl.handle import RequestHandle
 from llmctl.recipes.errors import InputError, LlmctlError
@@ -34,6 +34,12 @@ class Driver:
                 raise LlmctlError(self._closed)
             self._orders.put((handle, functools.partial(self._admit, handle, prompt_ids, params, prompt)))
         return handle
+
+    def take_cache_events(self) -> list[dict[str, Any]]:
+        with self._door:
+            if self._closed:
+                raise LlmctlError(self._closed)
+            return self._executor.take_cache_events()
 
     def close(self) -> None:
         """Cancel every request and release the executor."""

@@ -146,6 +146,12 @@ class LLM:
             prompts if several else prompts[0], sampling_params, lora_request=lora_request, use_tqdm=use_tqdm
         )
 
+    def get_kv_cache_events(self) -> list[dict[str, Any]]:
+        """The blocks that the cache has stored and removed since the last call."""
+        if not self._recipe.runtime.kv_cache_config.event_buffer_max_size:
+            raise InputError("no cache events are kept; set kv_cache_config.event_buffer_max_size")
+        return self._driver.take_cache_events()
+
     def save(self, folder: str | Path) -> Path:
         """Write the engine for `LLM(folder)` to open, with its build limits and this LLM's settings."""
         runtime = self._recipe.runtime.model_copy(update=dict.fromkeys(LIMITS))

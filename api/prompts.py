@@ -9,9 +9,8 @@ from typing import Any
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.corpus import turns_of
-from llmctl.runtime.records import Record, read_records
+from llmctl.runtime.records import Record, parse_all, read_records
 
-MAX_PROBLEMS = 20
 ROLES = {"human": "user", "gpt": "assistant"}
 """ShareGPT's names for the speakers."""
 
@@ -23,22 +22,12 @@ def checked_prompts(path: Path) -> Iterator[tuple[int, Iterator[dict[str, Any]]]
     They pass through a temporary file, since a pipe can be read only once.
     """
     with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
-        count, problems, num_problems = 0, [], 0
-        try:
-            for record in read_records(path):
-                try:
-                    spool.write(json.dumps(_prompt(record)) + "\n")
-                    count += 1
-                except InputError as error:
-                    num_problems += 1
-                    if num_problems <= MAX_PROBLEMS:
-                        problems.append(str(error))
-        except InputError as error:
-            problems.append(str(error))
-        if num_problems > MAX_PROBLEMS:
-            problems.append(f"{path}: and {num_problems - MAX_PROBLEMS} more lines that are wrong")
-        if problems or not count:
-            raise InputError("\n".join(problems) or f"{path} holds no prompt; write one a line")
+        count = 0
+        for prompt in parse_all(read_records(path), _prompt):
+            spool.write(json.dumps(prompt) + "\n")
+            count += 1
+        if not count:
+            raise InputError(f"{path} holds no prompt; write one a line")
         spool.seek(0)
         yield count, map(json.loads, spool)
 

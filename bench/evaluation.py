@@ -13,6 +13,7 @@ from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.corpus import local_path, records_with_text, text_of
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.hub import fetch_model
+from llmctl.runtime.records import Record, parse_all
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.executor import Executor
@@ -35,11 +36,15 @@ class Task:
     def read(cls, name: str, dataset: str, samples: int | None, max_length: int) -> "Task":
         """Read the data, which needs no engine."""
         wanted = samples or (None if local_path(dataset) else SAMPLES_OF_A_HUB_SET)
-        records = list(itertools.islice(records_with_text(dataset, "test"), wanted))
-        if len(records) < (samples or 0):
-            logger.warning("%s holds only %d texts, not %d", dataset, len(records), samples)
-        summaries = [record.text(*SUMMARY_FIELDS) for record in records] if name == "rouge" else []
-        return cls(name, dataset, [text_of(record) for record in records], summaries, max_length)
+
+        def parse(record: Record) -> tuple[str, str]:
+            return text_of(record), record.text(*SUMMARY_FIELDS) if name == "rouge" else ""
+
+        pairs = list(parse_all(itertools.islice(records_with_text(dataset, "test"), wanted), parse))
+        if len(pairs) < (samples or 0):
+            logger.warning("%s holds only %d texts, not %d", dataset, len(pairs), samples)
+        summaries = [summary for _, summary in pairs if summary]
+        return cls(name, dataset, [text for text, _ in pairs], summaries, max_length)
 
 
 def evaluate(task: Task, engine: Engine, recipe: Recipe, reference: str | None = None) -> Report:

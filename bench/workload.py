@@ -182,25 +182,33 @@ def _request(record: Record, target: Target) -> tuple[list[int], int | None]:
             raise InputError(f"{record.where}: this model has no tokenizer, so a request needs input_ids")
         return target.tokenizer.encode(text)
 
+    prompt, length, answer = parse_request(record)
+    if isinstance(prompt, str):
+        if length is None and answer is not None:
+            length = len(encode(answer)) - len(encode(""))
+        return encode(prompt), length
+    if prompt and max(prompt) >= target.vocab_size:
+        raise InputError(
+            f"{record.where}: the id {max(prompt)} is outside the vocabulary of {target.vocab_size}; "
+            "make the file with this model's tokenizer"
+        )
+    return prompt, length
+
+
+def parse_request(record: Record) -> tuple[str | list[int], int | None, str | None]:
+    """A record's prompt, its output length, and the answer that stands for a length. Needs no model."""
     length = None
     if record.find(*LENGTH_FIELDS) or record.blank.intersection(LENGTH_FIELDS):
         length = record.count(*LENGTH_FIELDS)
     if record.find(*ID_FIELDS):
-        ids = record.token_ids(*ID_FIELDS)
-        if max(ids) >= target.vocab_size:
-            raise InputError(
-                f"{record.where}: the id {max(ids)} is outside the vocabulary of {target.vocab_size}; "
-                "make the file with this model's tokenizer"
-            )
-        return ids, length
+        return record.token_ids(*ID_FIELDS), length, None
     turns = turns_of(record)
     if turns is None:
-        return encode(record.text("prompt") if record.find("prompt") else text_of(record)), length
+        return record.text("prompt") if record.find("prompt") else text_of(record), length, None
     for index, (speaker, text) in enumerate(turns):
         if speaker in ("human", "user"):  # The first question, and as many tokens as its answer has.
-            answers = [len(encode(answer)) - len(encode("")) for _, answer in turns[index + 1 : index + 2]]
-            return encode(text), length or next(iter(answers), None)
-    return [], None
+            return text, length, next((answer for _, answer in turns[index + 1 :]), None)
+    return [], None, None
 
 
 def _require_fit(what: str, size: int, length: int, target: Target) -> None:

@@ -143,6 +143,13 @@ def bench(
     ]
     gates = [Gate.parse(text, BENCH_METRICS, flags) for text in require or ()]
 
+    from llmctl.bench.workload import parse_request
+    from llmctl.runtime.corpus import check_local
+
+    for data, count in dict.fromkeys((each.bench.dataset, each.bench.num_requests) for each in recipes):
+        if data:
+            check_local(data, parse_request, count)
+
     from llmctl.bench.series import Case, run_series
 
     cases = [

@@ -63,7 +63,23 @@ def run(
     prompt_logprobs: Annotated[
         bool, _sampling("--prompt-logprobs", None, "With --json: each prompt token's.")
     ] = False,
-    beam_width: Annotated[int, _sampling("--beam-width", "N", "Only 1 is supported.")] = 1,
+    min_tokens: Annotated[int | None, _sampling("--min-tokens", "N", "No end token before so many.")] = None,
+    repetition_penalty: Annotated[
+        float | None, _sampling("--repetition-penalty", "X", "Above 1, discourage tokens seen so far.")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, _sampling("--presence-penalty", "X", "Lower the logits of tokens in the output.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, _sampling("--frequency-penalty", "X", "The same, for each time that they are.")
+    ] = None,
+    beam_width: Annotated[int, _sampling("--beam-width", "N", "Search N beams; -n of them are printed.")] = 1,
+    length_penalty: Annotated[
+        float | None, _sampling("--length-penalty", "X", "Higher favours longer beams. Default: 1.")
+    ] = None,
+    cache_priority: Annotated[
+        int | None, _sampling("--cache-priority", "N", "0 to 100: how long cached blocks are kept.")
+    ] = None,
     lora: Annotated[Path | None, typer.Option("--lora", metavar="DIR", help="Not supported yet.")] = None,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -75,15 +91,16 @@ def run(
 
     if lora is not None:
         raise InputError("--lora: adapters are not supported yet; merge the adapter into the model's weights")
-    if beam_width != 1:
-        raise InputError(
-            "--beam-width: beam search is not supported yet; -n with --temperature samples several"
-        )
     if (logprobs or prompt_logprobs) and not as_json:
         raise InputError("log-probabilities are printed only as JSON; add --json")
     names = [field.name for field in dataclasses.fields(SamplingParams)]
     params = SamplingParams(**{name: flags[name] for name in names if flags.get(name) is not None})
     chosen, opened = options.select_recipe(recipe, engine, model, backend, overrides, extra_options)
+    if beam_width > chosen.build.max_beam_width:
+        raise InputError(
+            f"--beam-width is {beam_width}, but build.max_beam_width is {chosen.build.max_beam_width}; "
+            f"build with --set build.max_beam_width={beam_width}"
+        )
 
     with _gather(prompts or [], input_file) as (count, given):
         requests = (_request(prompt, params, chat=chat, own_length=max_tokens is None) for prompt in given)

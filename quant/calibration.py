@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from llmctl.quant import modelopt_steps
+from llmctl.quant.checkpoints import AUTO_SAMPLES
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
 from llmctl.quant.samples import dataset_samples, own_samples
@@ -23,7 +24,6 @@ from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-AUTO_SAMPLES = {"cpu": 16, "cuda": 512}
 HELD_OUT = {"cpu": 4, "cuda": 16}
 
 

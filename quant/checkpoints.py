@@ -10,9 +10,11 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime import hub, machine, store
 from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
-from llmctl.runtime.corpus import local_path
+from llmctl.runtime.corpus import check_local, local_path, text_of
 
 logger = logging.getLogger(__name__)
+
+AUTO_SAMPLES = {"cpu": 16, "cuda": 512}
 
 
 def used_as_it_is(recipe: Recipe, source: Path) -> bool:
@@ -75,6 +77,15 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
         elif used_as_it_is(recipe, source):
             _copy(hub.model_files(source), staged)
         else:
+            assert recipe.quantization
+            wanted = recipe.quantization.calibration
+            if wanted.dataset != "self":
+                check_local(
+                    wanted.dataset,
+                    text_of,
+                    AUTO_SAMPLES["cuda"] if wanted.samples == "auto" else wanted.samples,
+                )
+
             from llmctl.quant.calibration import calibrate
 
             calibrate(recipe, Checkpoint.open(source), staged)

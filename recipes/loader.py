@@ -13,7 +13,7 @@ from llmctl.recipes.document import Document, Key, Place, parse_value, read_docu
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.problems import dotted, explain
 from llmctl.recipes.schema import Recipe
-from llmctl.recipes.section import Section
+from llmctl.recipes.section import Section, alternatives
 
 SHIPPED = Path(__file__).parent / "shipped"
 PATH_KEYS: tuple[Key, ...] = (("model",), ("quantization", "calibration", "dataset"), ("bench", "dataset"))
@@ -55,7 +55,8 @@ def load_recipe(
     """
     layers = _Layers()
     if isinstance(source, Recipe):
-        layers.tree = source.to_dict()
+        # Without its defaults, which would clash with another spelling of the same key.
+        layers.tree = source.model_dump(mode="json", exclude_defaults=True)
     elif source is not None:
         layers.add_file((), find_recipe(source))
     if extra_options is not None:
@@ -74,11 +75,13 @@ def load_recipe(
 def _plain(value: Any) -> Any:
     """A Python argument as YAML would give it. A typed section counts for the keys that were set in it."""
     if isinstance(value, Section):
-        fields = type(value).model_fields
-        changed = [
-            n for n, f in fields.items() if getattr(value, n) != f.get_default(call_default_factory=True)
-        ]
-        return {name: _plain(getattr(value, name)) for name in {*value.model_fields_set, *changed}}
+        return {
+            name: _plain(item)
+            for name, field in type(value).model_fields.items()
+            if (item := getattr(value, name)) != field.get_default(call_default_factory=True)
+            or name in value.model_fields_set
+            or alternatives(field.annotation) == [item]  # Fixed by its class, as a `decoding_type` is.
+        }
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)

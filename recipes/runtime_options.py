@@ -1,12 +1,19 @@
 """A recipe's `runtime` section. The names are TensorRT-LLM's, so that its option files can be pasted in."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from llmctl.recipes.scheduler_options import SchedulerConfig
 from llmctl.recipes.section import Section
 from llmctl.recipes.speculative_options import SpeculativeConfig
+
+CUDA_GRAPH_CONFIG = {
+    "enable_padding": "cuda_graph_padding_enabled",
+    "batch_sizes": "cuda_graph_batch_sizes",
+    "max_batch_size": "cuda_graph_max_batch_size",
+}
+"""TensorRT-LLM 1.0 moved these keys into a section, `cuda_graph_config`."""
 
 
 class KvCacheConfig(Section):
@@ -72,7 +79,8 @@ class RuntimeConfig(Section):
     disable_overlap_scheduler: bool = False
     """Read each step's tokens before launching the next step."""
     use_cuda_graph: bool = True
-    """On a GPU, replay decode steps as CUDA graphs."""
+    """On a GPU, replay decode steps as CUDA graphs. This and the next three may be written as a section,
+    `cuda_graph_config: {enable_padding, batch_sizes, max_batch_size}`; `null` there means no graphs."""
     cuda_graph_padding_enabled: bool = True
     """Pad a batch up to the next captured size. Without it, other sizes run without a graph."""
     cuda_graph_batch_sizes: list[PositiveInt] | None = Field(None, min_length=1)
@@ -85,6 +93,26 @@ class RuntimeConfig(Section):
     scheduler_config: SchedulerConfig = Field(default_factory=SchedulerConfig)
     speculative_config: SpeculativeConfig | None = None
     """Absent: no speculation."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _graph_keys_as_a_section(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "cuda_graph_config" not in values:
+            return values
+        values = dict(values)
+        section = values.pop("cuda_graph_config")
+        if section is None:
+            flat = {"use_cuda_graph": False}
+        elif isinstance(section, dict) and section.keys() <= CUDA_GRAPH_CONFIG.keys():
+            flat = {CUDA_GRAPH_CONFIG[key]: value for key, value in section.items()}
+        else:
+            raise ValueError(f"cuda_graph_config takes only {', '.join(CUDA_GRAPH_CONFIG)}, not {section!r}")
+        if flat.get("cuda_graph_max_batch_size") == 0:  # There, 0 means that it is not set.
+            del flat["cuda_graph_max_batch_size"]
+        for key, value in flat.items():
+            if values.setdefault(key, value) != value:
+                raise ValueError(f"cuda_graph_config and {key} disagree; give only one")
+        return values
 
     @model_validator(mode="after")
     def _graph_sizes_agree(self) -> Self:

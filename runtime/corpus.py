@@ -1,15 +1,15 @@
 """Texts to calibrate and measure on: from a file, a folder, or a data set streamed from the hub."""
 
+import itertools
 import re
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.records import Record, read_records
+from llmctl.runtime.deadline import within
+from llmctl.runtime.records import Record, parse_all, read_records
 
 TEXT_FIELDS = ("text", "article", "prompt", "content", "document", "sentence", "input", "question")
 HUB_TIMEOUT_SECONDS = 4.0
@@ -64,6 +64,15 @@ def records_with_text(source: str | Path, split: str = "train") -> Iterator[Reco
             yield record
     if not found:
         raise InputError(f"{source} holds no text")
+
+
+def check_local(source: str, parse: Callable[[Record], object], count: int | None) -> None:
+    """Report all that is wrong in a file's or folder's first records, before any heavy work starts."""
+    path = local_path(source)
+    if path and not (path.is_fifo() or path.is_char_device()):  # A pipe can be read only once.
+        records = (record for record in read_records(path) if record.fields)
+        for _ in parse_all(itertools.islice(records, count), parse):
+            pass
 
 
 def text_of(record: Record) -> str:
@@ -124,7 +133,7 @@ def _probe(name: str) -> None:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
-        _within(HUB_TIMEOUT_SECONDS, partial(HfApi().dataset_info, name, timeout=HUB_TIMEOUT_SECONDS + 1))
+        within(HUB_TIMEOUT_SECONDS, partial(HfApi().dataset_info, name, timeout=HUB_TIMEOUT_SECONDS + 1))
     except GatedRepoError:
         raise InputError(
             f"the data set {name} is gated; accept its terms, then run `hf auth login`"
@@ -138,20 +147,6 @@ def _probe(name: str) -> None:
         ) from None
     except Exception as error:
         raise _unreachable(name, error) from error
-
-
-def _within(seconds: float, call: Callable[[], object]) -> None:
-    """A request's own timeout does not bound the name look-up before it. A thread does."""
-    outcome: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    outcome.result(seconds)
 
 
 def _unreachable(name: str, error: Exception) -> HubUnreachableError:

@@ -8,14 +8,17 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from llmctl.recipes.errors import InputError
 
+T = TypeVar("T")
+
+MAX_PROBLEMS = 20
 _DOCUMENTS = (".txt", ".md", ".text")
 _TABLES = (".csv", ".tsv")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -116,6 +119,27 @@ def read_records(path: Path | str) -> Iterator[Record]:
         raise InputError(f"{path}: this folder holds no text, JSONL, JSON, CSV or Parquet file")
     for file in files:
         yield from _read_file(file, whole=True)
+
+
+def parse_all(records: Iterable[Record], parse: Callable[[Record], T]) -> Iterator[T]:
+    """Parse each record. Those that are wrong are passed over, and raised together at the end."""
+    problems, count = [], 0
+    try:
+        for record in records:
+            try:
+                parsed = parse(record)
+            except InputError as error:
+                count += 1
+                if count <= MAX_PROBLEMS:
+                    problems.append(str(error))
+            else:
+                yield parsed
+    except InputError as error:  # Broken syntax: nothing after it can be read.
+        problems.append(str(error))
+    if count > MAX_PROBLEMS:
+        problems.append(f"and {count - MAX_PROBLEMS} more records that are wrong")
+    if problems:
+        raise InputError("\n".join(problems))
 
 
 def _blank(value: Any) -> bool:

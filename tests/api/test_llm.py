@@ -198,6 +198,34 @@ def test_saving_keeps_the_build_limits_and_the_tokens(tiny_llama, tmp_path):
         LLM(moved, quantization=None)
 
 
+@pytest.mark.parametrize("speculation", [llmctl.LookaheadDecodingConfig(), llmctl.NGramDecodingConfig()])
+def test_typed_executor_options_reach_it_and_survive_saving(tiny_llama, greedy, tmp_path, speculation):
+    options = {
+        "speculative_config": speculation,
+        "scheduler_config": llmctl.SchedulerConfig(capacity_scheduler_policy="max_utilization"),
+    }
+    with LLM(tiny_llama, **OPTIONS, **options) as llm:
+        assert [out.outputs[0].token_ids for out in llm.generate(PROMPTS, SHORT)] == list(
+            map(greedy, PROMPTS)
+        )
+        assert "".join(delta.text for delta in llm.stream("Hello", SHORT)) == llm.tokenizer.decode(
+            greedy("Hello")
+        )
+        llm.save(tmp_path / "saved")
+    with LLM(tmp_path / "saved") as llm:
+        assert llm.args.runtime.speculative_config.to_dict() == speculation.to_dict()
+        assert llm.args.runtime.scheduler_config.capacity_scheduler_policy == "MAX_UTILIZATION"
+
+
+def test_cache_events_are_read_once(llm, tiny_llama):
+    with pytest.raises(InputError, match="event_buffer_max_size"):
+        llm.get_kv_cache_events()
+    with LLM(tiny_llama, **OPTIONS, kv_cache_config=KvCacheConfig(event_buffer_max_size=16)) as keeping:
+        keeping.generate("x" * 70, SHORT)
+        assert {event["type"] for event in keeping.get_kv_cache_events()} == {"stored"}
+        assert keeping.get_kv_cache_events() == []
+
+
 def test_what_is_not_supported_is_refused(llm, tiny_llama):
     with pytest.raises(InputError, match="LoRA"):
         llm.generate(["Hello"], lora_request=object())

@@ -157,6 +157,39 @@ def test_all_wrong_lines_are_reported_before_any_work(cli, llmctl_home):
     assert not llmctl_home.exists()
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "bench --dataset d.jsonl",
+        "eval --dataset d.jsonl",
+        "run --input d.jsonl",
+        "build --set quantization.calibration.dataset=d.jsonl",
+    ],
+)
+def test_every_command_reports_a_data_files_wrong_lines_together_and_early(cli, command):
+    Path("d.jsonl").write_text('{"prompt": "fine"}\n{"prompt": 2}\n{"prompt": "fine"}\n{"a": 1}\n{"prompt"\n')
+    done, imported = in_new_process(f"{command} --recipe r.yaml")
+    assert (done.returncode, imported & HEAVY) == (2, set())
+    assert [f"d.jsonl:{line}:" in done.stderr for line in range(1, 5)] == [False, True, False, True]
+    assert "not valid JSON" in done.stderr
+
+
+def test_beams_and_penalties_are_those_of_transformers(cli, tiny_llama):
+    model, ids = reference_model(tiny_llama), byte_tokenizer()("Hello", return_tensors="pt")["input_ids"]
+    for flags, options in [
+        (
+            "--set build.max_beam_width=3 --beam-width 3 --length-penalty 2",
+            {"num_beams": 3, "length_penalty": 2},
+        ),
+        ("--repetition-penalty 5 --min-tokens 24", {"repetition_penalty": 5.0, "min_new_tokens": 24}),
+    ]:
+        (line,) = lines(cli(f"run -r r.yaml --json --max-tokens 24 {flags} Hello"))
+        assert (
+            line["outputs"][0]["token_ids"]
+            == model.generate(ids, max_new_tokens=24, **options)[0, 5:].tolist()
+        )
+
+
 def test_a_long_prompt_file_is_read_in_flat_memory(tmp_path):
     (tmp_path / "p.txt").write_text(("word " * 100 + "\n") * 10_000)
     tracemalloc.start()
@@ -185,7 +218,7 @@ def test_a_model_without_a_tokenizer_runs_on_ids(cli, tiny_llama):
         ("run -r r.yaml", "give prompts"),
         ("run -r r.yaml --engine . Hello", "give one"),
         ("run -r r.yaml --lora x Hello", "not supported"),
-        ("run -r r.yaml --beam-width 2 Hello", "not supported"),
+        ("run -r r.yaml --beam-width 2 Hello", "--set build.max_beam_width=2"),
         ("run -r r.yaml --top-p 2 Hello", "top_p"),
         ("run -r r.yaml --input absent.txt", "absent.txt"),
         ("run --engine . Hello", "not an engine"),

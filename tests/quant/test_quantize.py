@@ -17,6 +17,11 @@ from llmctl.quant.record import CalibrationRecord
 from llmctl.runtime.corpus import HubUnreachableError
 from tests.tiny_models import byte_tokenizer, reference_model, save_tiny_model
 
+GEMMA = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 20,
+    "tie_word_embeddings": False,
+}
 CPU = torch.device("cpu")
 _random = random.Random(0)
 TEXTS = ["".join(_random.choices("etaoin shrdlu", k=_random.choice([20, 40, 90]))) + "." for _ in range(8)]
@@ -74,6 +79,7 @@ def test_the_scales_are_the_ranges_of_the_samples_asked_for(tiny_llama, corpus, 
         ("mistral", "fp8", "none", {"shard_size": "100KB"}),
         ("qwen2", "fp8", "fp8", {}),
         ("qwen3", "fp8", "fp8", {}),
+        ("gemma3_text", "fp8", "fp8", GEMMA),
     ],
 )
 def test_the_runtime_agrees_with_modelopts_simulation(tmp_path, family, algo, kv_cache, shape):

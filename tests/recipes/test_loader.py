@@ -147,6 +147,21 @@ def test_later_layers_win_and_keep_their_neighbours(write):
     assert (recipe.runtime.max_batch_size, recipe.runtime.cuda_graph_batch_sizes) == (3, [1, 2])
 
 
+def test_the_graph_keys_may_be_a_section_over_any_recipe(write):
+    def runtime(text):
+        return load_recipe(load_recipe("fp8"), extra_options=write(text)).runtime
+
+    flat = runtime("cuda_graph_padding_enabled: false\ncuda_graph_batch_sizes: [1, 8]")
+    assert (
+        runtime("cuda_graph_config: {enable_padding: false, batch_sizes: [1, 8], max_batch_size: 0}") == flat
+    )
+    assert runtime("cuda_graph_config: {max_batch_size: 8}").graph_batch_sizes(99) == [1, 2, 4, 8]
+    assert runtime("cuda_graph_config: null").graph_batch_sizes(99) == []
+    for wrong in ("cuda_graph_config: {padding: true}", "use_cuda_graph: true\ncuda_graph_config: null"):
+        with pytest.raises(InputError, match=r"r\.yaml.*cuda_graph_config"):
+            runtime(wrong)
+
+
 def test_a_problem_is_blamed_on_the_layer_that_brought_it(write):
     extra = write("\nuse_cuda_grahp: true", "extra.yaml")
     assert problems(write(PLAIN), extra_options=extra, overrides=["dtype", "build.max_seq_len=-1"]) == [
