@@ -29,11 +29,13 @@ from llmctl.builder.segments import SegmentOps
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.backends.tensorrt_library import load_library
 from llmctl.runtime.backends.tensorrt_plans import Plans
-from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.fp8 import FP8, quantize
 from llmctl.runtime.machine import RTX, find_gpu
-from llmctl.runtime.models.weights import Layer, Linear, Model, WeightReader
+from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.models.weights import Layer, Model, WeightReader
 from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.quant_config import QUANT_CONFIG
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 LAYERS, SEGMENTS = 32, 2

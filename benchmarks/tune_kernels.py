@@ -27,7 +27,7 @@ from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.linear import linear
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.tuning import LINEAR_TIERS, DecodeTiles, LinearTiles, PrefillTiles, decode_tiles
-from llmctl.runtime.models.weights import Linear
+from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.request import SamplingParams
 from tests.kernel_cases import (

@@ -4,7 +4,8 @@ import torch
 
 from llmctl.builder.graph import Graph, Value
 from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.models.weights import Linear, Norm
+from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.program import EMBEDDING, TOKEN_IDS
 
 FLOAT = torch.float32
@@ -48,23 +49,32 @@ class DenseOps:
 
     def linear(self, x: Value, linear: Linear) -> Value:
         product = self.product(self.take(x), linear)
-        return self.give(product, len(linear.weight), self.dtype)
+        return self.give(product, linear.width, self.dtype)
+
+    def gate(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
+        return self._gated(self._split(self.take(x)), gate_up, scale)
 
     def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
+        return self._gated(self.halves(self.take(x), gate_up), gate_up, scale)
+
+    def halves(self, x: str, gate_up: Linear) -> list[str]:
+        return self._split(self.product(x, gate_up))
+
+    def _split(self, x: str) -> list[str]:
+        return self.graph.multi_node("Split", [x], 2, axis=1, num_outputs=2)
+
+    def _gated(self, halves: list[str], gate_up: Linear, scale: float | None) -> Value:
         graph = self.graph
         gate, up = (
             graph.node("Mul", graph.cast(half, self.dtype, FLOAT), graph.scalar(gain))
-            for half, gain in zip(self.halves(self.take(x), gate_up), gate_up.gains, strict=True)
+            for half, gain in zip(halves, gate_up.gains, strict=True)
         )
         if gate_up.gelu:
             active = graph.node("Gelu", gate, approximate="tanh")
         else:
             active = graph.node("Mul", gate, graph.node("Sigmoid", gate))
         gated = graph.node("Mul", active, up)
-        return self.narrow(gated, len(gate_up.weight) // 2, scale)
-
-    def halves(self, x: str, gate_up: Linear) -> list[str]:
-        return self.graph.multi_node("Split", [self.product(x, gate_up)], 2, axis=1, num_outputs=2)
+        return self.narrow(gated, gate_up.width // 2, scale)
 
     def product(self, x: str, linear: Linear) -> str:
         graph, weight = self.graph, self._matrix(linear.weight)

@@ -11,7 +11,8 @@ from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.fp8 import FP8, widen
 from llmctl.runtime.limits import Limits
 from llmctl.runtime.models.decoder import decode
-from llmctl.runtime.models.weights import Linear, WeightReader
+from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.probes import Probes, logit_error, probe_setup
 from llmctl.runtime.text.tokenizer import load_tokenizer
 

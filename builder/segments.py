@@ -10,6 +10,7 @@ import torch
 from llmctl.builder.dense import TOKENS, DenseOps
 from llmctl.builder.graph import Graph, Value
 from llmctl.runtime.models.decoder import decode
+from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Model
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.program import LOGITS, RunPlan, RunPlugin, SelectRows, Step
@@ -48,13 +49,20 @@ class SegmentOps(DenseOps):
         self._unused[value] = name
         return value
 
-    def plugin(self, plugin: Plugin, x: Value) -> Value:
+    def plugin(self, plugin: Plugin, x: Value, *others: Value) -> Value:
         self._cut()
-        y = self._new_value(*plugin.output(x.width, x.dtype))
+        y, names = self._new_value(*plugin.output(x.width, x.dtype)), [other.name for other in others]
         self._steps.append(
-            RunPlugin(plugin=plugin.name, fields=asdict(plugin), input=x.name, output=y.port())
+            RunPlugin(plugin=plugin.name, fields=asdict(plugin), input=x.name, others=names, output=y.port())
         )
         return y
+
+    def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value:
+        made_here = self._unused.get(x)
+        y = self.linear(x, linear)
+        if made_here:  # The one value that is used twice.
+            self._unused[x] = made_here
+        return self.plugin(adapters, y, x)
 
     def sampled(self, x: Value) -> Value:
         self._cut()

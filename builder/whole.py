@@ -9,6 +9,7 @@ from llmctl.builder.graph import PLUGIN_DOMAIN, Graph, Value
 from llmctl.runtime.backends.tensorrt_plugin import NAMESPACE, VERSION
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.models.decoder import decode
+from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Model
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.program import LOGITS, SAMPLE_ROWS, RunPlan
@@ -26,12 +27,14 @@ class WholeOps(DenseOps):
         output = Value(LOGITS, logits.width, logits.dtype).port()
         return RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=[output])
 
-    def plugin(self, plugin: Plugin, x: Value) -> Value:
+    def plugin(self, plugin: Plugin, x: Value, *others: Value) -> Value:
         """TensorRT's parser looks an unknown operator up among the plugins, and passes it the attributes."""
         naming = {"domain": PLUGIN_DOMAIN, "plugin_namespace": NAMESPACE, "plugin_version": VERSION}
-        return Value(
-            self.graph.node(plugin.name, x.name, **naming, **asdict(plugin)), *plugin.output(x.width, x.dtype)
-        )
+        name = self.graph.node(plugin.name, *(each.name for each in (x, *others)), **naming, **asdict(plugin))
+        return Value(name, *plugin.output(x.width, x.dtype))
+
+    def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value:
+        return self.plugin(adapters, self.linear(x, linear), x)
 
     def sampled(self, x: Value) -> Value:
         graph = self.graph

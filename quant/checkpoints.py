@@ -9,8 +9,9 @@ from typing import Any
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime import hub, machine, store
-from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.corpus import check_local, local_path, text_of
+from llmctl.runtime.quant_config import QUANT_CONFIG
 
 logger = logging.getLogger(__name__)
 

@@ -2,18 +2,32 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.files import read_json
 from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.quant_config import declared_formats
 
 if TYPE_CHECKING:
     from llmctl.runtime.plugins.base import Plugin
 
-QUANT_CONFIG = "hf_quant_config.json"
 RANDOM_WEIGHTS = "random_weights.json"
 """Holds `{"seed": N}` in a checkpoint whose weights are drawn at load time."""
+
+
+class Part(NamedTuple):
+    """A stored projection, and the block of its matrix that this process holds."""
+
+    name: str
+    shape: tuple[int, int]
+    """The whole matrix: `[out, in]`."""
+    rows: slice
+    columns: slice
+
+    @classmethod
+    def whole(cls, name: str, rows: int, columns: int) -> "Part":
+        return cls(name, (rows, columns), slice(0, rows), slice(0, columns))
 
 
 @dataclass(frozen=True)
@@ -27,12 +41,19 @@ class Checkpoint:
     random_seed: int | None
     plugins: tuple[tuple[int, "Plugin"], ...] = ()
     """A user's plugins, each with the layer on whose MLP output it runs."""
+    lora: bool = False
+    """Whether each of the layers' products is followed by the LoRA plugin."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         config = ModelConfig.from_folder(folder)
         seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
-        return cls(folder, config, *_quantization(folder), random_seed=seed)
+        return cls(folder, config, *declared_formats(folder), random_seed=seed)
+
+    def parts(self, layer: int, product: str) -> list[Part]:
+        """The projections that one of `config.products` stacks."""
+        width, parts = self.config.products[product]
+        return [Part.whole(f"model.layers.{layer}.{name}", size, width) for name, size in parts.items()]
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, each of which exists."""
@@ -47,21 +68,3 @@ class Checkpoint:
             if not file.is_file():
                 raise InputError(f"{file}: no such file; llmctl reads weights as safetensors only")
         return files
-
-
-def _quantization(folder: Path) -> tuple[str, str]:
-    """The formats of the weights and of the cache."""
-    declared = read_json(folder / QUANT_CONFIG, required=False).get("quantization")
-    if declared is None:
-        declared = read_json(folder / "config.json").get("quantization_config") or {}
-        method = declared.get("quant_method", "modelopt")
-        if method != "modelopt":
-            raise InputError(f"{folder}: {method!r} checkpoints are not supported, only ModelOpt's FP8")
-    scheme = declared.get("kv_cache_scheme") or {}
-    by_scheme = "fp8" if (scheme.get("type"), scheme.get("num_bits")) == ("float", 8) else scheme
-    algo = str(declared.get("quant_algo") or "none").lower()
-    kv_cache = str(declared.get("kv_cache_quant_algo") or by_scheme or "none").lower()
-    for what, name in (("weights", algo), ("cache", kv_cache)):
-        if name not in ("none", "fp8"):
-            raise InputError(f"{folder}: the {what} format {name.upper()} is not supported, only FP8")
-    return algo, kv_cache

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime import store
-from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.deadline import within
+from llmctl.runtime.quant_config import QUANT_CONFIG
 from llmctl.runtime.text.tokenizer import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)

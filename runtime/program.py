@@ -41,6 +41,7 @@ class RunPlugin(BaseModel):
     plugin: str
     fields: dict[str, int | float]
     input: str
+    others: list[str] = []
     output: Port
 
 

@@ -8,7 +8,7 @@ from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import activation, norm, tuning
 from llmctl.runtime.kernels.linear import linear as our_linear
-from llmctl.runtime.models.weights import Linear
+from llmctl.runtime.models.linear import Linear
 
 
 class GpuOps(PlainOps):

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from llmctl.runtime.fp8 import narrow, scaled, widen
-from llmctl.runtime.models.weights import Linear, Norm
+from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.plugins.base import Plugin
 
 
@@ -53,11 +54,18 @@ class PlainOps:
         product = F.linear(widen(x), widen(linear.weight)).mul_(linear.scale)
         return (product if linear.bias is None else product + linear.bias).to(self.dtype)
 
+    def gate(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
+        return self.fused_swiglu(x, gate_up.gains, scale, gate_up.gelu)
+
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
-        return self.fused_swiglu(self.linear(x, gate_up), gate_up.gains, scale, gate_up.gelu)
+        return self.gate(self.linear(x, gate_up), gate_up, scale)
 
     def plugin(self, plugin: Plugin, x: torch.Tensor) -> torch.Tensor:
         return plugin(x, self.state)
+
+    def adapted_linear(self, x: torch.Tensor, linear: Linear, adapters: Plugin) -> torch.Tensor:
+        y = self.linear(x, linear)
+        return adapters(y, self.state, y, [x])
 
     def sampled(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self.state["sample_rows"])

@@ -10,7 +10,8 @@ from llmctl.runtime.backends.compiled_ops import compile_ops
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.fp8 import FP8, widen
 from llmctl.runtime.models.decoder import decode
-from llmctl.runtime.models.weights import Layer, Linear, WeightReader
+from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.models.weights import Layer, WeightReader
 
 
 class TorchBackend:

@@ -4,7 +4,8 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from llmctl.runtime.models.weights import Linear, Model, Norm
+from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.models.weights import Layer, Model, Norm
 from llmctl.runtime.plugins.base import Plugin
 
 Value = TypeVar("Value")
@@ -28,10 +29,16 @@ class Ops(Protocol[Value]):
     def linear(self, x: Value, linear: Linear) -> Value:
         """The product, without its gains."""
 
+    def gate(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
+        """`activation(gate) * up` of the two halves of that product's output, each times its gain."""
+
     def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
-        """`activation(gate) * up` of the product's two halves, each times its gain."""
+        """`linear`, then `gate`."""
 
     def plugin(self, plugin: Plugin, x: Value) -> Value: ...
+
+    def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value:
+        """The product, to which a plugin that also reads `x` has added."""
 
     def sampled(self, x: Value) -> Value:
         """The rows that the step's `sample_rows` name."""
@@ -42,18 +49,28 @@ def decode(ops: Ops[Value], model: Model) -> Value:
     x, residual = None, ops.embed(model.embedding)
     for depth, layer in enumerate(model.layers, start=1):
         x, residual = ops.add_norm(x, residual, layer.attention_norm, layer.qkv.input_scale)
-        x = ops.plugin(layer.attention, ops.linear(x, layer.qkv))
+        x = ops.plugin(layer.attention, _product(ops, x, layer, "qkv"))
         if depth == model.num_layers:  # With the last keys and values cached, the other rows are done.
             x, residual = ops.sampled(x), ops.sampled(residual)
-        x = _normed(ops, ops.linear(x, layer.out), layer.out_norm)
+        x = _finished(ops, _product(ops, x, layer, "out"), layer, layer.out_norm)
         x, residual = ops.add_norm(x, residual, layer.mlp_norm, layer.gate_up.input_scale)
-        x = ops.linear(ops.gated_linear(x, layer.gate_up, layer.down.input_scale), layer.down)
-        x = _normed(ops, x, layer.down_norm)
+        if layer.adapters:
+            x = ops.gate(_product(ops, x, layer, "gate_up"), layer.gate_up, layer.down.input_scale)
+        else:
+            x = ops.gated_linear(x, layer.gate_up, layer.down.input_scale)
+        x = _finished(ops, _product(ops, x, layer, "down"), layer, layer.down_norm)
         for plugin in layer.extras:
             x = ops.plugin(plugin, x)
     x, _ = ops.add_norm(x, residual, model.final_norm, model.head.input_scale)
     return ops.linear(x, model.head)
 
 
-def _normed(ops: Ops[Value], x: Value, norm: Norm | None) -> Value:
+def _product(ops: Ops[Value], x: Value, layer: Layer, name: str) -> Value:
+    linear = getattr(layer, name)
+    return ops.adapted_linear(x, linear, layer.adapters[name]) if layer.adapters else ops.linear(x, linear)
+
+
+def _finished(ops: Ops[Value], x: Value, layer: Layer, norm: Norm | None) -> Value:
+    """A product's output, ready to join the residual stream."""
+    x = ops.plugin(layer.all_reduce, x) if layer.all_reduce else x
     return ops.add_norm(None, x, norm, None)[0] if norm else x

@@ -15,8 +15,8 @@ from llmctl.runtime.fp8 import FP8_MAX, quantize
 class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        """The tensor of this name, in its stored type, on the device."""
+    def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
+        """The tensor of this name and shape, or a block of it, in its stored type, on the device."""
 
     def scale(self, name: str) -> float: ...
 
@@ -35,14 +35,14 @@ class StoredTensors:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
         tensor = self._load(name)
         if tensor.shape != shape:
             found = tuple(tensor.shape)
             raise InputError(
                 f"{self._files[name]}: {name} has shape {found}, but config.json implies {shape}"
             )
-        tensor = tensor.to(self._device)
+        tensor = tensor[block].contiguous().to(self._device)
         if not _all_finite(tensor):
             raise InputError(f"{self._files[name]}: {name} holds NaN or infinity; the checkpoint is damaged")
         return tensor
@@ -101,11 +101,11 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         return not (self._tied and name == "lm_head.weight")
 
-    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
         pool = self._quantized if self._fp8 and name.endswith("_proj.weight") else self._plain
         size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
         laps = -(-(start + size) // self.POOL)
-        values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)
+        values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)[block].contiguous()
         return values + 1 if name.endswith("norm.weight") else values.clone()
 
     def scale(self, name: str) -> float:

@@ -1,41 +1,16 @@
 """A checkpoint's tensors, gathered into the pieces that the decoder is written over."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint import QUANT_CONFIG, Checkpoint
-from llmctl.runtime.fp8 import FP8, widen
+from llmctl.runtime.checkpoint import Checkpoint, Part
+from llmctl.runtime.models.linear import Linear, read_linear
 from llmctl.runtime.models.tensors import open_tensors
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.paged_attention import PagedAttention
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """`x @ weight.T * input_scale * weight_scale + bias`, for one projection or several stacked.
-
-    Stacked FP8 projections each have their own weight scale, but a fast product takes only one. The
-    product uses the smallest, so that nothing overflows, and whatever reads its output multiplies
-    each part by its entry in `gains`. The bias is stored divided by the same gains.
-    """
-
-    name: str
-    weight: torch.Tensor
-    """`[out, in]`: FP8 if there is an `input_scale`."""
-    bias: torch.Tensor | None = None
-    input_scale: float | None = None
-    weight_scale: float = 1.0
-    gains: tuple[float, ...] = (1.0,)
-    gelu: bool = False
-    """For a gate and its partner: the activation is GELU's tanh form, not SiLU."""
-
-    @property
-    def scale(self) -> float:
-        return (self.input_scale or 1.0) * self.weight_scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +33,10 @@ class Layer:
     out_norm: Norm | None = None
     down_norm: Norm | None = None
     extras: tuple[Plugin, ...] = ()
+    adapters: Mapping[str, Plugin] = field(default_factory=dict)
+    """By product."""
+    all_reduce: Plugin | None = None
+    """Sums the ranks' outputs of `out` and of `down`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +63,7 @@ class WeightReader:
         if config.tied_embeddings:
             head = Linear("lm_head", embedding)
         else:
-            head = self._linear("lm_head", config.hidden_size, {"lm_head": config.vocab_size}, biased=False)
+            head = self._linear("lm_head", [Part.whole("lm_head", *shape)], biased=False)
         return Model(config.num_layers, embedding, self._layers(), self._norm("model.norm"), head)
 
     def constants(self) -> dict[str, torch.Tensor]:
@@ -103,14 +82,10 @@ class WeightReader:
 
     def _layer(self, index: int) -> Layer:
         config, prefix = self._config, f"model.layers.{index}"
+        parts = {name: self._checkpoint.parts(index, name) for name in config.products}
         linears = {
-            name: self._linear(
-                f"{prefix}.{name}",
-                width,
-                {f"{prefix}.{part}": size for part, size in parts.items()},
-                biased=name in config.biased,
-            )
-            for name, (width, parts) in config.products.items()
+            name: self._linear(f"{prefix}.{name}", parts[name], biased=name in config.biased)
+            for name in parts
         }
         q_gain, k_gain, v_gain = linears["qkv"].gains
         attention = PagedAttention(
@@ -148,29 +123,5 @@ class WeightReader:
             self._tensors.scale(name) if self._checkpoint.kv_cache == "fp8" and name in self._tensors else 1.0
         )
 
-    def _linear(self, name: str, width: int, parts: dict[str, int], *, biased: bool) -> Linear:
-        tensors = self._tensors
-        weights = [tensors.read(f"{part}.weight", (size, width)) for part, size in parts.items()]
-        quantized = [weight.dtype == FP8 for weight in weights]
-        if any(quantized) and self._checkpoint.algo != "fp8":
-            raise InputError(f"{self._checkpoint.folder}: {name} is FP8, but no {QUANT_CONFIG} says so")
-        scales = [
-            tensors.scale(f"{part}.weight_scale") if fp8 else 1.0
-            for part, fp8 in zip(parts, quantized, strict=True)
-        ]
-        input_scale = None
-        if all(quantized):
-            input_scale = max(tensors.scale(f"{part}.input_scale") for part in parts)
-        else:  # Some parts may have been excluded from quantization: then the product is not quantized.
-            weights = [
-                (widen(weight) * scale if weight.dtype == FP8 else weight).to(self._dtype)
-                for weight, scale in zip(weights, scales, strict=True)
-            ]
-            scales = [1.0] * len(parts)
-        gains = tuple(scale / min(scales) for scale in scales)
-        bias = None
-        if biased:
-            biases = [tensors.read(f"{part}.bias", (size,)).float() for part, size in parts.items()]
-            bias = torch.cat([part / gain for part, gain in zip(biases, gains, strict=True)]).to(self._dtype)
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return Linear(name, weight, bias, input_scale, min(scales), gains)
+    def _linear(self, name: str, parts: list[Part], *, biased: bool) -> Linear:
+        return read_linear(self._checkpoint, self._tensors, name, parts, self._dtype, biased=biased)

@@ -1,7 +1,7 @@
 """What a plugin is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -42,11 +42,16 @@ class Plugin(ABC):
         """Fill `out` on the current CUDA stream, with no allocation or host wait. May overwrite `x`."""
 
     def __call__(
-        self, x: torch.Tensor, state: Mapping[str, torch.Tensor], out: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        state: Mapping[str, torch.Tensor],
+        out: torch.Tensor | None = None,
+        others: Sequence[torch.Tensor] = (),
     ) -> torch.Tensor:
+        """`others` are further packed values, which it takes between `x` and the step's tensors."""
         if out is None:
             width, dtype = self.output(x.shape[1], x.dtype)
             out = x.new_empty((x.shape[0], width), dtype=dtype)
         run = self.kernel if x.is_cuda else self.reference
-        run(out, x, *(state[name] for name in self.state))
+        run(out, x, *others, *(state[name] for name in self.state))
         return out

@@ -6,8 +6,9 @@ import shutil
 import torch
 
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.executor.start import start_executor
+from llmctl.runtime.quant_config import QUANT_CONFIG
 
 CPU = torch.device("cpu")
 

@@ -9,9 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from llmctl import pipeline
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.checkpoint import QUANT_CONFIG, RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.quant_config import QUANT_CONFIG
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
 from tests.runtime.test_models import GEMMA
 from tests.tiny_models import reference_greedy, reference_model, save_tiny_model

@@ -14,7 +14,7 @@ from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.norm import add_norm
-from llmctl.runtime.models.weights import Linear
+from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.request import SamplingParams
 from tests.kernel_cases import (
