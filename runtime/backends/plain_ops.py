@@ -10,6 +10,8 @@ from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.plugins.base import Plugin
 
+STRIP = 64
+
 
 def add_norm(
     x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float, scale: float | None
@@ -32,6 +34,15 @@ def swiglu(
     return narrow(active.mul_(scaled(up, gains[1])), scale, x.dtype)
 
 
+def product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """With few rows, a CPU is faster on strips of the weight that stay in its cache than on the whole."""
+    if x.is_cuda or len(x) > STRIP or len(weight) % STRIP or x.dtype != torch.float32:
+        return F.linear(x, weight, bias)
+    strips = weight.unflatten(0, (-1, STRIP)).mT
+    y = torch.bmm(x.expand(len(strips), -1, -1), strips).transpose(0, 1).flatten(1)
+    return y if bias is None else y + bias
+
+
 class PlainOps:
     """Rounds to FP8 wherever a GPU would, so that a CPU run predicts a GPU run's accuracy."""
 
@@ -50,9 +61,9 @@ class PlainOps:
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         if linear.input_scale is None:
-            return F.linear(x, linear.weight, linear.bias)
-        product = F.linear(widen(x), widen(linear.weight)).mul_(linear.scale)
-        return (product if linear.bias is None else product + linear.bias).to(self.dtype)
+            return product(x, linear.weight, linear.bias)
+        y = product(widen(x), widen(linear.weight)).mul_(linear.scale)
+        return (y if linear.bias is None else y + linear.bias).to(self.dtype)
 
     def gate(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
         return self.fused_swiglu(x, gate_up.gains, scale, gate_up.gelu)
