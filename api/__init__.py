@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from llmctl.recipes.errors import InputError as InputError
     from llmctl.recipes.errors import LlmctlError as LlmctlError
     from llmctl.recipes.loader import load_recipe as load_recipe
+    from llmctl.recipes.lora_options import PeftCacheConfig as PeftCacheConfig
     from llmctl.recipes.runtime_options import KvCacheConfig as KvCacheConfig
     from llmctl.recipes.runtime_options import RuntimeConfig as RuntimeConfig
     from llmctl.recipes.scheduler_options import DynamicBatchConfig as DynamicBatchConfig
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from llmctl.recipes.speculative_options import NGramDecodingConfig as NGramDecodingConfig
     from llmctl.recipes.speculative_options import SpeculativeConfig as SpeculativeConfig
     from llmctl.runtime.request import CompletionOutput as CompletionOutput
+    from llmctl.runtime.request import LoRARequest as LoRARequest
     from llmctl.runtime.request import RequestOutput as RequestOutput
     from llmctl.runtime.request import SamplingParams as SamplingParams
 
@@ -38,11 +40,12 @@ _EXPORTS = {
     "recipes.build_options": ("BuildConfig",),
     "recipes.errors": ("GateError", "InputError", "LlmctlError"),
     "recipes.loader": ("load_recipe",),
+    "recipes.lora_options": ("PeftCacheConfig",),
     "recipes.runtime_options": ("KvCacheConfig", "RuntimeConfig"),
     "recipes.scheduler_options": ("DynamicBatchConfig", "SchedulerConfig"),
     "recipes.schema": ("CalibrationConfig", "QuantizationConfig", "Recipe"),
     "recipes.speculative_options": ("LookaheadDecodingConfig", "NGramDecodingConfig", "SpeculativeConfig"),
-    "runtime.request": ("CompletionOutput", "RequestOutput", "SamplingParams"),
+    "runtime.request": ("CompletionOutput", "LoRARequest", "RequestOutput", "SamplingParams"),
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
 

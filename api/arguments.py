@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from llmctl import pipeline
+from llmctl.builder.targets import choose_toolchain
 from llmctl.recipes.build_options import BuildConfig
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
 from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.engine import Engine
+from llmctl.runtime.machine import find_gpu
 
 ALIASES = {"build_config": "build", "cuda_graph_config": "runtime.cuda_graph_config"}
 """TensorRT-LLM's names."""
@@ -42,3 +44,11 @@ def resolve_arguments(
             name = f"build.{name}"
         values[name] = value
     return load_recipe(recipe, extra_options=extra_options, values=values), engine
+
+
+def expecting_adapters(recipe: Recipe, opened: Engine | None) -> Recipe:
+    """The recipe of a command that is known to use adapters. It builds again only if plans would run here."""
+    values: dict[str, Any] = {"runtime.max_loras": recipe.runtime.loras_a_step}
+    if not opened and find_gpu() and not isinstance(choose_toolchain(recipe), str):
+        values["build.enable_lora"] = True
+    return load_recipe(recipe, values=values)

@@ -12,6 +12,7 @@ from llmctl.runtime.request import RequestOutput, SamplingParams
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.executor import Executor
+    from llmctl.runtime.lora.adapter import Adapter
 
 
 class Driver:
@@ -27,12 +28,16 @@ class Driver:
         self._thread = threading.Thread(target=self._run, name="llmctl-executor", daemon=True)
         self._thread.start()
 
-    def submit(self, prompt_ids: Sequence[int], params: SamplingParams, prompt: str | None) -> RequestHandle:
+    def submit(
+        self, prompt_ids: Sequence[int], params: SamplingParams, prompt: str | None, adapter: "Adapter | None"
+    ) -> RequestHandle:
         handle = RequestHandle(self._post_cancel)
         with self._door:
             if self._closed:
                 raise LlmctlError(self._closed)
-            self._orders.put((handle, functools.partial(self._admit, handle, prompt_ids, params, prompt)))
+            self._orders.put(
+                (handle, functools.partial(self._admit, handle, prompt_ids, params, prompt, adapter))
+            )
         return handle
 
     def take_cache_events(self) -> list[dict[str, Any]]:
@@ -76,10 +81,15 @@ class Driver:
         return True
 
     def _admit(
-        self, handle: RequestHandle, prompt_ids: Sequence[int], params: SamplingParams, prompt: str | None
+        self,
+        handle: RequestHandle,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        prompt: str | None,
+        adapter: "Adapter | None",
     ) -> None:
         try:
-            request = self._executor.submit(prompt_ids, params)
+            request = self._executor.submit(prompt_ids, params, adapter)
         except Exception as error:
             handle.fail(error, refused=isinstance(error, InputError))
             return

@@ -16,7 +16,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.engine import LIMITS, Engine
 from llmctl.runtime.progress import progress
-from llmctl.runtime.request import CompletionOutput, RequestOutput, SamplingParams
+from llmctl.runtime.request import CompletionOutput, LoRARequest, RequestOutput, SamplingParams
 from llmctl.runtime.text.tokenizer import Message, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with `prompt`, `prompt_token_ids` (also `input_ids`) or `messages`."""
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | list[LoRARequest | None] | None
+Request = tuple[Prompt, SamplingParams | None] | tuple[Prompt, SamplingParams | None, LoRARequest | None]
 
 
 class LLM:
@@ -57,6 +59,7 @@ class LLM:
         self.tokenizer: Tokenizer | None = executor.tokenizer
         self.backend: str = executor.backend_name
         self._window = 4 * executor.setup.limits.max_batch_size
+        self._adapters = executor.adapters
         self._driver = Driver(executor)
         self._close = weakref.finalize(self, self._driver.close)
 
@@ -66,15 +69,20 @@ class LLM:
         return self._recipe.model_copy(update={"build": self._engine.recipe.build}, deep=True)
 
     def submit(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, lora_request: Any = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> RequestHandle:
         """Start one request and return at once. If it is refused, its handle raises the InputError."""
-        _refuse_lora(lora_request)
         try:
             if not isinstance(sampling_params, SamplingParams | None):
                 raise InputError(f"sampling_params must be a SamplingParams, not {sampling_params!r}")
+            # The caller's thread reads the adapter, so that no step waits for a file.
+            adapter = None if lora_request is None else self._adapters.get(lora_request)
             handle = self._driver.submit(
-                self._token_ids(prompt), sampling_params or SamplingParams(), _text(prompt)
+                self._token_ids(prompt), sampling_params or SamplingParams(), _text(prompt), adapter
             )
         except InputError as error:
             handle = RequestHandle(lambda handle: None)
@@ -82,43 +90,51 @@ class LLM:
         handle.keeps_alive = self
         return handle
 
-    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Iterator[Delta]:
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+    ) -> Iterator[Delta]:
         """One request's text as it comes. Leaving the loop cancels the request."""
-        yield from self.submit(prompt, sampling_params)
+        yield from self.submit(prompt, sampling_params, lora_request=lora_request)
 
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
-        lora_request: Any = None,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
     ) -> Any:
         """A `RequestOutput` for one prompt, or a list of them, in order, for several.
 
-        One prompt that is refused raises. Among several it fails alone, as a `FailedOutput`.
+        One prompt that is refused raises. Among several it fails alone, as a `FailedOutput`; but an adapter
+        that is given for all of them and can't be read raises.
         """
-        _refuse_lora(lora_request)
+        if not isinstance(lora_request, list | tuple | None):
+            self._adapters.get(lora_request)
         items: Any = prompts if isinstance(prompts, str | Mapping) else _listed(prompts)
         if not isinstance(items, list) or (items and isinstance(items[0], Integral)):
-            return self.submit(items, *_each(sampling_params, 1)).result()
+            ((params, lora),) = _each(1, sampling_params=sampling_params, lora_request=lora_request)
+            return self.submit(items, params, lora_request=lora).result()
+        options = _each(len(items), sampling_params=sampling_params, lora_request=lora_request)
         outputs: list[RequestOutput] = []
         with progress("Generating", len(items), show=use_tqdm) as advance:
-            for output in self.generate_each(zip(items, _each(sampling_params, len(items)), strict=True)):
+            for output in self.generate_each((item, *own) for item, own in zip(items, options, strict=True)):
                 if isinstance(output, FailedOutput):
                     logger.warning("prompts[%d] was refused: %s", len(outputs), output.error)
                 outputs.append(output)
                 advance(1)
         return outputs
 
-    def generate_each(
-        self, requests: Iterable[tuple[Prompt, SamplingParams | None]]
-    ) -> Generator[RequestOutput, None, None]:
+    def generate_each(self, requests: Iterable[Request]) -> Generator[RequestOutput, None, None]:
         """Outputs in the order of the requests, which are read only a few batches ahead."""
         running: collections.deque[tuple[Prompt, RequestHandle]] = collections.deque()
         try:
-            for prompt, params in requests:
-                running.append((prompt, self.submit(prompt, params)))
+            for prompt, params, *lora in requests:
+                running.append((prompt, self.submit(prompt, params, lora_request=next(iter(lora), None))))
                 while running and (len(running) > self._window or running[0][1].done):
                     yield _outcome(*running.popleft())
             while running:
@@ -133,7 +149,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        lora_request: Any = None,
+        lora_request: Loras = None,
         use_tqdm: bool = True,
     ) -> Any:
         """`generate` for one conversation or a list of them, through the model's chat template."""
@@ -188,23 +204,22 @@ class LLM:
         return self.tokenizer
 
 
-def _refuse_lora(lora_request: Any) -> None:
-    if lora_request is not None:
-        raise InputError("LoRA adapters are not supported yet; merge the adapter into the model's weights")
-
-
 def _listed(items: Any) -> list[Any]:
     if isinstance(items, bytes) or not isinstance(items, Iterable):
         raise InputError(f"a prompt is text or a list of token ids, not {items!r:.60}")
     return items.tolist() if hasattr(items, "tolist") else list(items)
 
 
-def _each(params: Params, count: int) -> Sequence[SamplingParams | None]:
-    if not isinstance(params, list | tuple):
-        return [params] * count  # type: ignore[list-item]
-    if len(params) != count:
-        raise InputError(f"{len(params)} sampling_params for {count} prompts; give one, or one for each")
-    return params
+def _each(count: int, **arguments: Any) -> Iterator[tuple[Any, Any]]:
+    """Each prompt's arguments, which are given once for all or in a list."""
+    lists = {
+        name: given if isinstance(given, list | tuple) else [given] * count
+        for name, given in arguments.items()
+    }
+    for name, given in lists.items():
+        if len(given) != count:
+            raise InputError(f"{len(given)} {name} for {count} prompts; give one, or one for each")
+    return zip(*lists.values(), strict=True)
 
 
 def _text(prompt: Prompt) -> str | None:

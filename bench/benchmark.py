@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from llmctl.bench.adapters import load_adapters
 from llmctl.bench.ceiling import Formats, count_work, rates_of
 from llmctl.bench.driver import Run, drive
 from llmctl.bench.metrics import combine, measure
@@ -38,6 +39,7 @@ def run_benchmark(
     """
     if isinstance(workload, BenchConfig):
         workload = workload_for(executor, workload)
+    workload = replace(workload, adapters=load_adapters(executor, workload.config.lora))
     report = new_report("bench", executor, recipe)
     _warm_up(executor, workload)
     logger.info("Timing %d requests", len(workload))
@@ -80,7 +82,7 @@ def _warm_up(executor: Executor, workload: Workload) -> None:
             prompts.append(prompt[:room])
             room -= len(prompt)
     lengths = [min(length, 4) for length in workload.output_lengths[: len(prompts)]]
-    drive(executor, Workload(prompts, lengths, workload.config))
+    drive(executor, Workload(prompts, lengths, workload.config, None, workload.adapters))
 
 
 def _ceiling(executor: Executor, workload: Workload, run: Run, steps: int, reached: float) -> dict[str, Any]:

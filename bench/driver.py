@@ -51,7 +51,7 @@ def drive(
                     break
                 freed = free_since.popleft()
                 arrivals.append(start + schedule[index] if schedule else freed)
-                requests.append(executor.submit(prompts[index], params[index]))
+                requests.append(executor.submit(prompts[index], params[index], workload.adapter_of(index)))
             if schedule and not executor.has_work:
                 sleep(max(0.0, start + schedule[len(requests)] - clock()))
                 continue

@@ -86,8 +86,8 @@ def profile_workload(executor: Executor, workload: Workload, trace: Path) -> dic
     executor.reset_prefix_cache()
     tokens, rows = executor.stats.tokens, executor.stats.sampled_rows
     with collector_paused():
-        for prompt, params in zip(workload.prompts, workload.sampling_params(), strict=True):
-            executor.submit(prompt, params)
+        for index, params in enumerate(workload.sampling_params()):
+            executor.submit(workload.prompts[index], params, workload.adapter_of(index))
         while executor.has_work:
             outputs = executor.stats.sampled_rows - rows
             prompts = executor.stats.tokens - tokens - outputs

@@ -4,9 +4,9 @@ import hashlib
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from llmctl.runtime.limits import Limits
 from llmctl.runtime.records import Record
 from llmctl.runtime.request import SamplingParams
 from llmctl.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llmctl.runtime.lora.adapter import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +47,10 @@ class Workload:
     config: BenchConfig
     arrivals: list[float] | None = None
     """Seconds from the start. None: each is sent as soon as `config.concurrency` allows."""
+    adapters: "Sequence[Adapter]" = ()
+
+    def adapter_of(self, index: int) -> "Adapter | None":
+        return self.adapters[index % len(self.adapters)] if self.adapters else None
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -65,7 +72,7 @@ class Workload:
 
     def first(self, count: int) -> "Workload":
         """The first requests, all sent at once."""
-        return Workload(self.prompts[:count], self.output_lengths[:count], self.config)
+        return Workload(self.prompts[:count], self.output_lengths[:count], self.config, None, self.adapters)
 
     def describe(self) -> dict[str, Any]:
         """The settings, the actual lengths, and a digest of every request."""

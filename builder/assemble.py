@@ -61,7 +61,9 @@ def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
                 logger.warning("they will not run on this machine's %s, which build.targets omits", gpu)
             versions[spec.library] = spec.version
             job = {"folder": str(folder), "recipe": recipe.to_dict(), "plans": spec.model_dump()}
-            with progress("Compiling and probing", _count_plans(source, spec.library) + 1) as advance:
+            with progress(
+                "Compiling and probing", _count_plans(source, spec.library, recipe.build.enable_lora) + 1
+            ) as advance:
                 try:
                     run_worker(job, advance)
                 except InputError as error:  # It names the copy, which is about to go.
@@ -89,9 +91,11 @@ def rebuild_engine(engine: Engine, recipe: Recipe | None = None, output: Path | 
     return build_engine(recipe, engine.checkpoint.folder, output or engine.folder)
 
 
-def _count_plans(source: Checkpoint, library: str) -> int:
+def _count_plans(source: Checkpoint, library: str, lora: bool) -> int:
     if library != RTX:
         return 1
+    if lora:  # A cut after every product.
+        return 4 * source.config.num_layers + 1
     return source.config.num_layers + len({layer for layer, _ in source.plugins}) + 1
 
 

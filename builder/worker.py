@@ -21,6 +21,7 @@ from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.limits import Limits
+from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.machine import RTX
 from llmctl.runtime.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
 from llmctl.runtime.models.weights import Model, WeightReader
@@ -41,6 +42,7 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
         advance()
 
     def record(model: Model) -> list[Step]:
+        model = adaptable(model, checkpoint.config) if recipe.build.enable_lora else model
         if spec.library == RTX:
             return SegmentOps(dtype, compile_graph).record(model)
         ops = WholeOps(dtype)
@@ -49,7 +51,7 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
         return [step]
 
     steps = record(WeightReader(checkpoint, dtype, torch.device("cpu")).model())
-    Program(max_rows=rows.most, steps=steps).write(folder)
+    Program(max_rows=rows.most, steps=steps, takes_adapters=recipe.build.enable_lora).write(folder)
     make_probes(checkpoint, dtype, limits, recipe.trust_remote_code).write(folder / PROBES)
     advance()
 

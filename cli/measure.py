@@ -56,6 +56,9 @@ def bench(
     temperature: Annotated[float | None, _workload("T", "Sample at this temperature.")] = None,
     top_k: Annotated[int | None, _workload("K", "Sample among the K likeliest tokens.")] = None,
     top_p: Annotated[float | None, _workload("P", "Sample within this probability mass.")] = None,
+    lora: Annotated[
+        str | None, _workload("DIR", "Adapters to use in turn: a folder, or random:COUNT:RANK.")
+    ] = None,
     seed: Annotated[int | None, _workload("N", "Fixes prompts, arrivals and sampling.")] = None,
     repeat: Annotated[int | None, _results("N", "Time the workload N times, and give the spread.")] = None,
     sweep: Annotated[
@@ -75,6 +78,8 @@ def bench(
 ) -> None:
     """Measure throughput and latency. With no recipe or engine, use the engine last built here."""
     from llmctl import pipeline
+    from llmctl.arguments import expecting_adapters
+    from llmctl.bench.adapters import adapter_sources
     from llmctl.bench.gates import BENCH_METRICS, Gate
     from llmctl.bench.report import require_writable
     from llmctl.bench.sweep import conclude, parse_sweeps
@@ -92,6 +97,7 @@ def bench(
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
+        "lora": lora,
         "seed": seed,
         "repeat": repeat,
         **_goodput_limits(goodput or []),
@@ -135,6 +141,12 @@ def bench(
         raise InputError(
             "transformers' generate can't take requests as they arrive; leave out the request rate"
         )
+    for number, each in enumerate(recipes):
+        if each.bench.lora:
+            if baseline:
+                raise InputError("the baseline runs no adapters; leave out --baseline or --lora")
+            adapter_sources(each.bench.lora)
+            recipes[number] = expecting_adapters(each, opened)
     has_goodput = all(each.bench.goodput.model_dump(exclude_none=True) for each in recipes)
     flags = [
         flag

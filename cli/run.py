@@ -17,7 +17,9 @@ from llmctl.recipes.errors import InputError
 
 if TYPE_CHECKING:
     from llmctl.llm import LLM
-    from llmctl.runtime.request import RequestOutput, SamplingParams
+    from llmctl.runtime.request import LoRARequest, RequestOutput, SamplingParams
+
+    Request = tuple[dict[str, Any], SamplingParams, LoRARequest | None]
 
 logger = logging.getLogger(__name__)
 
@@ -80,17 +82,21 @@ def run(
     cache_priority: Annotated[
         int | None, _sampling("--cache-priority", "N", "0 to 100: how long cached blocks are kept.")
     ] = None,
-    lora: Annotated[Path | None, typer.Option("--lora", metavar="DIR", help="Not supported yet.")] = None,
+    lora: Annotated[
+        Path | None, typer.Option("--lora", metavar="DIR", help="A PEFT adapter, for prompts that name none.")
+    ] = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Continue prompts, building the engine first if need be. Greedy unless told otherwise."""
     flags = locals()
     from llmctl import pipeline
+    from llmctl.arguments import expecting_adapters
     from llmctl.llm import LLM
+    from llmctl.runtime.lora.peft_config import PeftConfig
     from llmctl.runtime.request import SamplingParams
 
     if lora is not None:
-        raise InputError("--lora: adapters are not supported yet; merge the adapter into the model's weights")
+        PeftConfig.read(lora := lora.expanduser())
     if (logprobs or prompt_logprobs) and not as_json:
         raise InputError("log-probabilities are printed only as JSON; add --json")
     names = [field.name for field in dataclasses.fields(SamplingParams)]
@@ -102,8 +108,11 @@ def run(
             f"build with --set build.max_beam_width={beam_width}"
         )
 
-    with _gather(prompts or [], input_file) as (count, given):
-        requests = (_request(prompt, params, chat=chat, own_length=max_tokens is None) for prompt in given)
+    with _gather(prompts or [], input_file) as (count, adapted, given):
+        chosen = expecting_adapters(chosen, opened) if lora or adapted else chosen
+        requests = (
+            _request(prompt, params, lora, chat=chat, own_length=max_tokens is None) for prompt in given
+        )
         with LLM.from_engine(pipeline.engine_for(chosen, opened), chosen) as llm:
             if count == 1 and params.n == 1 and not as_json:
                 _stream(llm, *next(requests))
@@ -112,7 +121,7 @@ def run(
 
 
 @contextlib.contextmanager
-def _gather(texts: list[str], file: Path | None) -> Iterator[tuple[int, Iterator[dict[str, Any]]]]:
+def _gather(texts: list[str], file: Path | None) -> Iterator[tuple[int, bool, Iterator[dict[str, Any]]]]:
     from llmctl.prompts import checked_prompts
 
     if bool(texts) == bool(file):
@@ -121,22 +130,25 @@ def _gather(texts: list[str], file: Path | None) -> Iterator[tuple[int, Iterator
         with checked_prompts(Path("/dev/stdin") if str(file) == "-" else file) as checked:
             yield checked
     else:
-        yield len(texts), ({"where": f"prompt {n}", "prompt": text} for n, text in enumerate(texts, 1))
+        yield len(texts), False, ({"where": f"prompt {n}", "prompt": text} for n, text in enumerate(texts, 1))
 
 
 def _request(
-    prompt: dict[str, Any], params: "SamplingParams", *, chat: bool, own_length: bool
-) -> "tuple[dict[str, Any], SamplingParams]":
+    prompt: dict[str, Any], params: "SamplingParams", lora: Path | None, *, chat: bool, own_length: bool
+) -> "Request":
+    from llmctl.runtime.request import LoRARequest
+
     if chat and "prompt" in prompt:
         prompt.setdefault("messages", [{"role": "user", "content": prompt["prompt"]}])
     if own_length and "max_tokens" in prompt:
         params = dataclasses.replace(params, max_tokens=prompt["max_tokens"])
-    return prompt, params
+    folder = prompt.get("lora", lora)
+    return prompt, params, LoRARequest(str(folder), 0, folder) if folder else None
 
 
-def _stream(llm: "LLM", prompt: dict[str, Any], params: "SamplingParams") -> None:
+def _stream(llm: "LLM", prompt: dict[str, Any], params: "SamplingParams", lora: "LoRARequest | None") -> None:
     try:
-        for delta in llm.stream(prompt, params):
+        for delta in llm.stream(prompt, params, lora_request=lora):
             ids = "".join(f"{token} " for token in delta.token_ids)
             print(delta.text if llm.tokenizer else ids, end="", flush=True)
     except InputError as error:
@@ -144,15 +156,13 @@ def _stream(llm: "LLM", prompt: dict[str, Any], params: "SamplingParams") -> Non
     print()
 
 
-def _print_all(
-    llm: "LLM", requests: "Iterable[tuple[dict[str, Any], SamplingParams]]", count: int, as_json: bool
-) -> None:
+def _print_all(llm: "LLM", requests: "Iterable[Request]", count: int, as_json: bool) -> None:
     from llmctl.handle import FailedOutput
     from llmctl.runtime.progress import progress
 
     running: collections.deque[dict[str, Any]] = collections.deque()
 
-    def noted() -> "Iterator[tuple[dict[str, Any], SamplingParams]]":
+    def noted() -> "Iterator[Request]":
         for request in requests:
             running.append(request[0])
             yield request

@@ -59,6 +59,8 @@ class BenchConfig(Section):
     """Sample among this many of the likeliest tokens."""
     top_p: float | None = Field(default=None, gt=0, le=1)
     """Sample among the likeliest tokens that together reach this probability."""
+    lora: str | None = Field(default=None, min_length=1)
+    """Adapters that the requests use in turn: one's folder, a folder of those, or `random:COUNT:RANK`."""
     seed: NonNegativeInt = 0
     """Fixes the prompts, their lengths, the arrival times and the sampling."""
     repeat: PositiveInt = 1

@@ -49,6 +49,9 @@ class BuildConfig(Section):
     """The size of a cache block."""
     tensor_parallel_size: Literal[1] = 1
     """Tensor parallelism is not supported yet."""
+    enable_lora: bool = False
+    """Compile plans that take LoRA adapters, and prepare for adapters at the start. The `torch` back end
+    takes them without this."""
     targets: list[str] | None = Field(None, min_length=1)
     """The GPUs to build plans for, such as `sm89` or `rtx5090`. Default: this machine's, else `sm89`."""
     library: Literal["auto", "tensorrt", "tensorrt-rtx"] = "auto"

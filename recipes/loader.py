@@ -16,7 +16,13 @@ from llmctl.recipes.schema import Recipe
 from llmctl.recipes.section import Section, alternatives
 
 SHIPPED = Path(__file__).parent / "shipped"
-PATH_KEYS: tuple[Key, ...] = (("model",), ("quantization", "calibration", "dataset"), ("bench", "dataset"))
+PATH_KEYS: tuple[Key, ...] = (
+    ("model",),
+    ("quantization", "calibration", "dataset"),
+    ("bench", "dataset"),
+    ("bench", "lora"),
+    ("runtime", "peft_cache_config", "lora_prefetch_dir"),
+)
 """The keys that hold either a name or a path."""
 DATASET_WORDS = ("self", "cnn_dailymail")
 
@@ -171,8 +177,10 @@ class _Layers:
             section[key[-1]] = value.lower()
         elif os.path.exists(path):
             section[key[-1]] = os.path.abspath(path)
-        elif value.startswith((".", "/", "~")) or value.lower().endswith(
-            (".txt", ".json", ".jsonl", ".csv", ".parquet", "/")
+        elif (
+            key[-1] == "lora_prefetch_dir"
+            or value.startswith((".", "/", "~"))
+            or value.lower().endswith((".txt", ".json", ".jsonl", ".csv", ".parquet", "/"))
         ):
             message = f"{dotted(key)}: {os.path.abspath(path)} does not exist"
             remedy = "; a path in a file is relative to that file" if self._place(key).line else ""

@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from llmctl.recipes.lora_options import PeftCacheConfig
 from llmctl.recipes.scheduler_options import SchedulerConfig
 from llmctl.recipes.section import Section
 from llmctl.recipes.speculative_options import SpeculativeConfig
@@ -61,8 +62,7 @@ class KvCacheConfig(Section):
             reasons |= dict.fromkeys(
                 ("host_cache_size", "event_buffer_max_size"), "enable_block_reuse is off"
             )
-        fields = type(self).model_fields
-        return {key: reason for key, reason in reasons.items() if getattr(self, key) != fields[key].default}
+        return self.changed(reasons)
 
 
 class RuntimeConfig(Section):
@@ -93,6 +93,22 @@ class RuntimeConfig(Section):
     scheduler_config: SchedulerConfig = Field(default_factory=SchedulerConfig)
     speculative_config: SpeculativeConfig | None = None
     """Absent: no speculation."""
+    max_loras: PositiveInt | None = None
+    """The most different adapters in one batch. Default: 8. With this or the next key, the start prepares
+    for adapters; without, the first request that has one does."""
+    peft_cache_config: PeftCacheConfig | None = None
+
+    @property
+    def expects_adapters(self) -> bool:
+        return self.max_loras is not None or self.peft_cache_config is not None
+
+    @property
+    def loras_a_step(self) -> int:
+        return self.max_loras or 8
+
+    @property
+    def peft_cache(self) -> PeftCacheConfig:
+        return self.peft_cache_config or PeftCacheConfig.from_dict({})
 
     @model_validator(mode="before")
     @classmethod
@@ -127,6 +143,7 @@ class RuntimeConfig(Section):
     def idle_keys(self, on_gpu: bool) -> dict[str, str]:
         """The dotted keys that are set but can have no effect, with the reason."""
         idle = {f"kv_cache_config.{key}": why for key, why in self.kv_cache_config.idle_keys().items()}
+        idle |= {f"peft_cache_config.{key}": why for key, why in self.peft_cache.idle_keys().items()}
         if not (on_gpu and self.use_cuda_graph):
             why = "use_cuda_graph is off" if on_gpu else "there is no GPU"
             idle |= {

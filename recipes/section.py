@@ -22,6 +22,11 @@ class Section(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
+    def changed(self, notes: Mapping[str, str]) -> dict[str, str]:
+        """The notes on those keys that do not have their default value."""
+        fields = type(self).model_fields
+        return {key: note for key, note in notes.items() if getattr(self, key) != fields[key].default}
+
     @field_validator("*", mode="before")
     @classmethod
     def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:

@@ -41,8 +41,6 @@ class Checkpoint:
     random_seed: int | None
     plugins: tuple[tuple[int, "Plugin"], ...] = ()
     """A user's plugins, each with the layer on whose MLP output it runs."""
-    lora: bool = False
-    """Whether each of the layers' products is followed by the LoRA plugin."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":

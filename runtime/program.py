@@ -59,6 +59,7 @@ Step = Annotated[RunPlan | RunPlugin | SelectRows, Field(discriminator="kind")]
 class Program(BaseModel):
     max_rows: int
     steps: list[Step]
+    takes_adapters: bool = False
 
     @classmethod
     def read(cls, engine: Path) -> "Program":

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any
 
 from llmctl.recipes.errors import InputError
@@ -111,6 +112,20 @@ class SamplingParams:
         if self.temperature is not None:
             return self.temperature
         return 0.0 if self.top_k is None and self.top_p is None else 1.0
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """A PEFT adapter for a request. The path may be left out once its name or id has been used with one."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | PathLike[str] = ""
+
+    def __post_init__(self) -> None:
+        kinds = zip(vars(self).values(), (str, Integral, str | PathLike), strict=True)
+        if not all(isinstance(value, kind) for value, kind in kinds):
+            raise InputError(f"a LoRARequest takes a name, an integer id and a path, not {self}")
 
 
 @dataclass(slots=True)

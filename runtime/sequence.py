@@ -10,6 +10,7 @@ from llmctl.runtime.request import CompletionOutput, RequestOutput, SamplingPara
 if TYPE_CHECKING:
     from llmctl.runtime.decoding.beams import BeamSearch
     from llmctl.runtime.decoding.drafting import Drafter
+    from llmctl.runtime.lora.adapter import Adapter
     from llmctl.runtime.text.detokenizer import Detokenizer
 
 
@@ -24,6 +25,7 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     seed: int = 0
     detokenizer: "Detokenizer | None" = None
+    adapter: "Adapter | None" = None
 
     root: bytes | None = b""
     """What its prefix keys start from. Only sequences with the same root share blocks; None shares none."""

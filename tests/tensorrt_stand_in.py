@@ -17,6 +17,7 @@ from llmctl.builder.segments import SegmentOps
 from llmctl.runtime.backends.tensorrt_backend import TensorRTBackend
 from llmctl.runtime.backends.tensorrt_library import PlanError
 from llmctl.runtime.backends.tensorrt_plans import Plans
+from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.program import Program, max_rows
 
@@ -57,12 +58,17 @@ class IExecutionContext:
     def __init__(self, engine, config):
         self._engine, self._config, self._shapes, self._addresses, self._memory = engine, config, {}, {}, None
 
+    def update_device_memory_size_for_shapes(self):
+        self._sized = True
+        return self._engine.device_memory_size_v2
+
     def set_device_memory(self, address, size):
+        assert self._sized
         assert size >= self._engine.device_memory_size_v2
         self._memory = address
 
     def set_input_shape(self, name, shape):
-        self._shapes[name] = shape
+        self._shapes[name], self._memory, self._sized = shape, None, False
         return name == "embedding" or 1 <= shape[0] <= self._engine._library.max_rows
 
     def set_tensor_address(self, name, address):
@@ -72,6 +78,7 @@ class IExecutionContext:
     def execute_async_v3(self, stream):
         engine, graph = self._engine, self._engine._model.graph
         (rows,) = {shape[0] for name, shape in self._shapes.items() if name != "embedding"}
+        assert self._memory
         engine._library.activations.add(self._memory)
         eager = self._config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
         kernel = f"{graph.name} {rows if eager else 'any'}"
@@ -150,20 +157,23 @@ class StandInLibrary:
         return ICudaEngine(self, self.models[plan]) if plan in self.models else None
 
 
-def record_segments(setup):
+def record_segments(setup, lora=False):
     graphs = []
     model = WeightReader(setup.checkpoint, setup.dtype, setup.device).model()
+    model = adaptable(model, setup.checkpoint.config) if lora else model
     return graphs, SegmentOps(setup.dtype, graphs.append).record(model)
 
 
-def stand_in_backend(setup, folder, monkeypatch, *, pad=False):
+def stand_in_backend(setup, folder, monkeypatch, *, pad=False, lora=False):
     """The `tensorrt` back end on the setup's segments, and the library under it."""
     library = StandInLibrary(monkeypatch, max_rows(setup.limits))
-    graphs, steps = record_segments(setup)
+    graphs, steps = record_segments(setup, lora)
     paths = [folder / f"{graph.name}.plan" for graph in graphs]
     for graph, path in zip(graphs, paths, strict=True):
         path.write_text(graph.name)
         library.models[path.read_bytes()] = graph.to_onnx()
     plans = Plans(library, paths, setup.device, specialize=pad, cache_file=folder / "kernels")
-    program = Program.model_validate_json(Program(max_rows=library.max_rows, steps=steps).model_dump_json())
+    program = Program.model_validate_json(
+        Program(max_rows=library.max_rows, steps=steps, takes_adapters=lora).model_dump_json()
+    )
     return TensorRTBackend(setup, program, plans, pad=pad), library

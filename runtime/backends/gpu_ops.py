@@ -8,7 +8,10 @@ from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import activation, norm, tuning
 from llmctl.runtime.kernels.linear import linear as our_linear
+from llmctl.runtime.kernels.lora import lora
 from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.plugins.lora import Lora, LoraState
 
 
 class GpuOps(PlainOps):
@@ -35,6 +38,12 @@ class GpuOps(PlainOps):
             scales = gate_up.scale * gate_gain, gate_up.scale * up_gain / scale
             return our_linear(x, gate_up.weight, scales, FP8, tiles)
         return super().gated_linear(x, gate_up, scale)
+
+    def adapted_linear(self, x: torch.Tensor, linear: Linear, adapters: Plugin) -> torch.Tensor:
+        y, ours = self.linear(x, linear), self._tiles(x, linear, gated=False) is not None
+        assert isinstance(adapters, Lora)
+        lora(adapters, y, y, LoraState(x, *(self.state[name] for name in adapters.state)), beside=ours)
+        return y
 
     def _tiles(self, x: torch.Tensor, linear: Linear, *, gated: bool) -> tuning.LinearTiles | None:
         if linear.bias is not None or self.dtype == torch.float32:

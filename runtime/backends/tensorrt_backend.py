@@ -10,7 +10,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.base import Setup
 from llmctl.runtime.backends.tensorrt_plugin import step_state
 from llmctl.runtime.models.tensors import open_tensors
-from llmctl.runtime.plugins import paged_attention  # noqa: F401  (Importing it registers it.)
+from llmctl.runtime.plugins import lora, paged_attention  # noqa: F401  (Importing them registers them.)
 from llmctl.runtime.plugins.base import PLUGINS, Plugin
 from llmctl.runtime.program import (
     EMBEDDING,
@@ -21,6 +21,7 @@ from llmctl.runtime.program import (
     Program,
     RunPlan,
     RunPlugin,
+    SelectRows,
 )
 
 
@@ -66,28 +67,53 @@ class TensorRTBackend:
         self._plugins = {
             step.output.name: _plugin(step) for step in program.steps if isinstance(step, RunPlugin)
         }
-        self._seen: set[tuple[int, int]] = set()
+        self._used_twice = {
+            name for step in program.steps if isinstance(step, RunPlugin) for name in step.others
+        }
+        self.takes_adapters = program.takes_adapters
+        self._limits = setup.limits
         self.weight_bytes = plans.weight_bytes + self._embedding.nbytes
+
+    def warm_up(self) -> None:
+        """Run each plan alone at every size that has kernels of its own, and keep those for later starts."""
+        limits, most = self._limits, self._limits.max_num_tokens
+        ports: dict[str, Port] = {}
+        for step in self._program.steps:
+            ports |= {
+                port.name: port for port in (step.outputs if isinstance(step, RunPlan) else [step.output])
+            }
+            if isinstance(step, SelectRows):
+                most = min(limits.max_batch_size + limits.max_scored_rows, self._program.max_rows)
+            if not isinstance(step, RunPlan) or SAMPLE_ROWS in step.inputs:
+                continue
+            for rows in sorted(set(map(self._padded, range(1, most + 1)))) if self._pad else [1]:
+                given = {EMBEDDING: self._embedding, TOKEN_IDS: self._vectors[TOKEN_IDS][:rows]}
+                inputs = {
+                    name: given[name] if name in given else self._empty(ports[name], rows)
+                    for name in step.inputs
+                }
+                with self._plans.stream():
+                    self._plans.run(
+                        step.plan, inputs, {port.name: self._empty(port, rows) for port in step.outputs}
+                    )
+        self._plans.save_kernels()
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
         with self._plans.stream(), step_state(state):
-            logits = self._run(state)
-        sizes = (self._padded(len(state[TOKEN_IDS])), self._padded(len(logits)))
-        if (self._pad or not self._seen) and sizes not in self._seen:
-            self._seen.add(sizes)
-            self._plans.save_kernels()
-        return logits
+            return self._run(state)
 
     def _run(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
         rows, sample_rows = len(state[TOKEN_IDS]), state[SAMPLE_ROWS]
-        values: dict[str, torch.Tensor] = {}  # Each is used once, and is freed by leaving this table.
+        values: dict[str, torch.Tensor] = {}  # Each is freed by leaving this table.
 
         def take(name: str) -> torch.Tensor:
             if name in self._vectors:
                 vector, length = self._vectors[name], len(state[name])
                 vector[:length].copy_(state[name])
                 return vector[: self._padded(length)]
-            return self._embedding if name == EMBEDDING else values.pop(name)
+            if name == EMBEDDING:
+                return self._embedding
+            return values[name] if name in self._used_twice else values.pop(name)
 
         for step in self._program.steps:
             if isinstance(step, RunPlan):
@@ -97,8 +123,11 @@ class TensorRTBackend:
                 self._plans.run(step.plan, inputs, outputs)
                 values.update(outputs)
             elif isinstance(step, RunPlugin):
-                out = values[step.output.name] = self._empty(step.output, rows)
-                self._plugins[step.output.name](values.pop(step.input)[:rows], state, out[:rows])
+                x, plugin = values.pop(step.input), self._plugins[step.output.name]
+                out = values[step.output.name] = (
+                    x if isinstance(plugin, lora.Lora) else self._empty(step.output, rows)
+                )
+                plugin(x[:rows], state, out[:rows], [values.pop(name)[:rows] for name in step.others])
             else:
                 rows = len(sample_rows)
                 out = values[step.output.name] = self._empty(step.output, rows)

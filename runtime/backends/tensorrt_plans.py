@@ -45,7 +45,7 @@ class Plans:
         needed = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._activations = torch.empty(max(needed, 1), dtype=torch.uint8, device=device)
         self._contexts = {name: self._context(name) for name in self._engines}
-        self._shapes: dict[tuple[str, str], torch.Size] = {}
+        self._shapes: dict[str, list[torch.Size]] = {}
         self.weight_bytes = sum(file.stat().st_size for file in files)
 
     @contextlib.contextmanager
@@ -64,11 +64,16 @@ class Plans:
 
     def run(self, plan: str, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> None:
         context = self._contexts[plan]
-        for name, tensor in inputs.items():
-            if self._shapes.get((plan, name)) != tensor.shape:
-                if not context.set_input_shape(name, tuple(tensor.shape)):
-                    raise self._library.failure(f"give {plan} a {tuple(tensor.shape)} {name}")
-                self._shapes[plan, name] = tensor.shape
+        shapes = [tensor.shape for tensor in inputs.values()]
+        if self._shapes.get(plan) != shapes:
+            for name, shape in zip(inputs, shapes, strict=True):
+                if not context.set_input_shape(name, tuple(shape)):
+                    raise self._library.failure(f"give {plan} a {tuple(shape)} {name}")
+            # This lays the plan's values out in the buffer, which it takes only afterwards.
+            if context.update_device_memory_size_for_shapes() > self._activations.nbytes:
+                raise self._library.failure(f"fit {plan} in the memory that it had asked for")
+            context.set_device_memory(self._activations.data_ptr(), self._activations.nbytes)
+            self._shapes[plan] = shapes
         for name, tensor in (*inputs.items(), *outputs.items()):
             if not context.set_tensor_address(name, tensor.data_ptr()):
                 raise self._library.failure(f"bind {name} of {plan}")
@@ -113,7 +118,6 @@ class Plans:
             context = engine.create_execution_context(ours)
         if context is None:
             raise self._library.failure(f"prepare {plan}")
-        context.set_device_memory(self._activations.data_ptr(), self._activations.nbytes)
         return context
 
     def _kernel_cache(self, config: Any) -> Any:

@@ -1,6 +1,6 @@
 """The one `IPluginV3` binding through which full TensorRT calls any plugin from inside a plan.
 
-Only `x` and the output are the plan's tensors. The step's other tensors reach `enqueue` through
+Only the packed inputs and the output are the plan's tensors. The step's reach `enqueue` through
 `step_state`, so the cache is written in place, and its size, which is settled at start-up, is no part
 of the plan.
 """
@@ -113,7 +113,9 @@ def _binding(trt: Any) -> Any:
             x, asked = tensors[0].desc, tensors[position].desc
             if asked.format.name != "LINEAR" or x.type.name not in TORCH_TYPES:
                 return False
-            return position == 0 or [asked.type] == self.get_output_data_types([x.type])
+            if position < num_inputs:
+                return asked.type.name in TORCH_TYPES
+            return [asked.type] == self.get_output_data_types([x.type])
 
         def configure_plugin(self, inputs: Any, outputs: Any) -> None:
             pass
@@ -130,9 +132,10 @@ def _binding(trt: Any) -> Any:
             state = _state.get()
             if state is None:  # The builder is timing the layer, and reads no result.
                 return
-            x, out = _tensor_at(inputs[0], input_descs[0]), _tensor_at(outputs[0], output_descs[0])
+            x, *others = (_tensor_at(inputs[at], desc) for at, desc in enumerate(input_descs))
+            out = _tensor_at(outputs[0], output_descs[0])
             with _on_stream(stream):
-                self.plugin(x, state, out)  # It may overwrite x, which nothing else in the graph reads.
+                self.plugin(x, state, out, others)  # It may overwrite x, which nothing else reads.
 
     return Binding
 

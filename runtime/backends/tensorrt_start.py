@@ -54,6 +54,7 @@ def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup) -> Backend:
         load_library(spec.library), paths, setup.device, specialize=specialize, cache_file=local / "kernels"
     )
     backend = TensorRTBackend(setup, program, plans, pad=specialize)
+    backend.warm_up()
     if not trusted:
         limits = Limits.resolve(engine.checkpoint.config, engine.manifest.recipe.build)
         probes = Probes.read(engine.folder / PROBES)

@@ -9,6 +9,7 @@ from llmctl.runtime.backends.base import Setup
 from llmctl.runtime.backends.compiled_ops import compile_ops
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.fp8 import FP8, widen
+from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.decoder import decode
 from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Layer, WeightReader
@@ -16,6 +17,7 @@ from llmctl.runtime.models.weights import Layer, WeightReader
 
 class TorchBackend:
     name = "torch"
+    takes_adapters = True
 
     def __init__(self, setup: Setup) -> None:
         model = WeightReader(setup.checkpoint, setup.dtype, setup.device).model()
@@ -30,6 +32,7 @@ class TorchBackend:
         if setup.options.torch_compile:
             compile_ops(self._ops, setup.device)
         self._model = replace(model, layers=layers)
+        self._adapted = replace(model, layers=list(adaptable(self._model, setup.checkpoint.config).layers))
         weights = {model.embedding, model.head.weight}
         weights.update(linear.weight for layer in layers for linear in _linears(layer).values())
         self.weight_bytes = sum(weight.nbytes for weight in weights)
@@ -37,7 +40,7 @@ class TorchBackend:
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
         self._ops.state = state
         try:
-            return decode(self._ops, self._model)
+            return decode(self._ops, self._adapted if "owners" in state else self._model)
         finally:
             self._ops.state = {}
 

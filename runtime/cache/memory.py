@@ -6,6 +6,7 @@ from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.backends.base import Setup
 from llmctl.runtime.cache.tensors import cache_dtype
 from llmctl.runtime.cache.windows import Window, model_groups
+from llmctl.runtime.lora.pool import AdapterPlan
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class MemoryPlan:
     groups: list[GroupPlan]
     bound: str
     """What kept the cache from being larger."""
+    adapters: AdapterPlan
 
     @classmethod
     def make(cls, setup: Setup, weight_bytes: int, room: Headroom) -> "MemoryPlan":
@@ -52,7 +54,10 @@ class MemoryPlan:
         if options.max_tokens and (asked := limits.blocks_for(options.max_tokens)) < max(usable):
             usable, bound = [min(count, asked) for count in usable], "max_tokens"
         usable_bytes = sum(count * size for count, size in zip(usable, block_bytes, strict=True))
-        budget = int(room.free_bytes * options.free_gpu_memory_fraction) - sum(block_bytes)
+        adapters = AdapterPlan.make(setup, room.free_bytes)
+        budget = int((room.free_bytes - adapters.reserved_bytes) * options.free_gpu_memory_fraction) - sum(
+            block_bytes
+        )
         blocks = usable
         if budget < usable_bytes:
             blocks, bound = [count * budget // usable_bytes for count in usable], "free_gpu_memory_fraction"
@@ -68,7 +73,13 @@ class MemoryPlan:
             for (window, layers), count in zip(groups.items(), blocks, strict=True)
         ]
         return cls(
-            room.total_bytes, weight_bytes, room.activation_bytes, limits.tokens_per_block, plans, bound
+            room.total_bytes,
+            weight_bytes,
+            room.activation_bytes,
+            limits.tokens_per_block,
+            plans,
+            bound,
+            adapters,
         )
 
     @property
@@ -81,8 +92,10 @@ class MemoryPlan:
         return sum(group.num_blocks * group.bytes_per_token for group in self.groups) * self.tokens_per_block
 
     def __str__(self) -> str:
+        size, ranks = self.adapters.reserved_bytes, self.adapters.num_ranks
+        adapters = f"adapters {_size(size)} for {ranks:,} ranks, " if size else ""
         return (
-            f"weights {_size(self.weight_bytes)}, activations {_size(self.activation_bytes)}, "
+            f"weights {_size(self.weight_bytes)}, activations {_size(self.activation_bytes)}, {adapters}"
             f"cache {_size(self.cache_bytes)} of {_size(self.device_bytes)} (bound by {self.bound}): "
         ) + "; ".join(map(self._describe, self.groups))
 

@@ -13,6 +13,7 @@ from llmctl.runtime.cache.tensors import CacheTensors, constant_state
 from llmctl.runtime.cache.windows import model_groups
 from llmctl.runtime.decoding.sampler import SETTINGS
 from llmctl.runtime.executor.step import Step
+from llmctl.runtime.lora.pages import max_columns
 
 
 class Shape(NamedTuple):
@@ -24,9 +25,10 @@ class Shape(NamedTuple):
     spans: int = 0
     trees: bool = False
     """Whether rows say which rows of their chunk they see, as drafts must."""
+    adapted: bool = False
 
     def fits(self, padded: "Shape") -> bool:
-        return self.trees == padded.trees and all(
+        return (self.trees, self.adapted) == (padded.trees, padded.adapted) and all(
             own <= other for own, other in zip(self, padded, strict=True)
         )
 
@@ -39,11 +41,12 @@ class Inputs:
         self._groups = list(
             model_groups(setup.checkpoint.config, setup.options.kv_cache_config, limits).values()
         )
+        self._max_columns = max_columns(setup.options)
         self.span = _span_limit(setup)
         tokens, batch = limits.max_num_tokens, limits.max_batch_size
         most_draws = batch + limits.max_scored_rows
         self._offset = 4 * most_draws
-        largest = self._layout(Shape(tokens, tokens + batch, batch, tokens // self.span + batch, trees=True))
+        largest = self._layout(Shape(tokens, tokens + batch, batch, tokens // self.span + batch, True, True))
         size = largest["blocks"].start + len(self._groups) * (
             1 + batch * limits.blocks_for(limits.max_seq_len)
         )
@@ -57,9 +60,8 @@ class Inputs:
     def shape_of(self, step: Step) -> Shape:
         rows, decodes = _rows(step), 0 if step.drafts else int((step.counts == 1).cumprod().sum())
         logits = step.num_draws + int(step.counts[step.scored].sum())
-        return Shape(
-            int(rows.sum()), logits, decodes, int((-(-rows[decodes:] // self.span)).sum()), bool(step.drafts)
-        )
+        spans = int((-(-rows[decodes:] // self.span)).sum())
+        return Shape(int(rows.sum()), logits, decodes, spans, bool(step.drafts), bool(step.adapters))
 
     def upload(self, step: Step, shape: Shape) -> None:
         """Describe a step on the device, padded to `shape`."""
@@ -80,6 +82,9 @@ class Inputs:
             "token_ids": self._buffer.index_select(0, views["sources"]),
             "trees": views["trees"].view(-1, 2),
         }
+        if shape.adapted:
+            state |= {name: views[name] for name in ("owners", "sampled_owners")}
+            state["adapter_columns"] = views["adapter_columns"].view(-1, 2)
         for group, layers in enumerate(self._groups):
             own = {name: views[f"{name}.{group}"] for name in ("slots", "decodes", "spans")}
             own["spans"] = own["spans"].view(-1, 4)
@@ -96,6 +101,12 @@ class Inputs:
             "sample_rows": shape.logits,
             "settings": 8 * shape.logits,
         }
+        if shape.adapted:
+            sizes |= {
+                "owners": shape.tokens,
+                "sampled_owners": shape.logits,
+                "adapter_columns": 2 * self._max_columns,
+            }
         for group in range(len(self._groups)):
             sizes |= {
                 f"slots.{group}": shape.tokens,
@@ -131,6 +142,10 @@ class Inputs:
             "sample_rows": np.concatenate([*draws, _ranges(first_rows[step.scored], counts[step.scored])]),
             "settings": settings.view(np.int32),
         }
+        if step.adapters:
+            arrays["owners"] = step.adapters.owners.repeat(rows)
+            arrays["sampled_owners"] = arrays["owners"][arrays["sample_rows"]]
+            arrays["adapter_columns"] = step.adapters.columns.ravel()
 
         sizes = -(-ends // size)
         entries = _ranges(step.seats * step.tables.shape[2], sizes)

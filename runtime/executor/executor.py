@@ -18,6 +18,8 @@ from llmctl.runtime.executor.runner import Launch, Runner
 from llmctl.runtime.executor.scheduler import Scheduler
 from llmctl.runtime.executor.stats import Stats
 from llmctl.runtime.executor.step import Step
+from llmctl.runtime.lora.adapter import Adapter
+from llmctl.runtime.lora.library import AdapterLibrary
 from llmctl.runtime.request import RequestOutput, SamplingParams
 from llmctl.runtime.sequence import Sequence
 from llmctl.runtime.text.tokenizer import Tokenizer
@@ -46,6 +48,7 @@ class Executor:
         self.backend_name, self.device_name = runner.backend.name, device_name(self.setup.device)
         self.cache_dtype = cache_dtype(self.setup)
         self.scheduler, self.stats = Scheduler(self.setup, memory_plan), Stats()
+        self.adapters = AdapterLibrary(self.setup.checkpoint, self.setup.options.peft_cache)
         self.observe_logits: abc.Callable[[RequestOutput, int, torch.Tensor], None] | None = None
         """Gets each chunk of a request with `prompt_logprobs`: its first position, and its logits."""
         self._runner, self._intake, self._closed = runner, Intake(self.setup, tokenizer), False
@@ -70,11 +73,20 @@ class Executor:
             self._in_flight = None
         return list(advanced)
 
-    def submit(self, prompt_ids: abc.Sequence[int], params: SamplingParams) -> RequestOutput:
-        """Queue a request. Its output is cut off where it would pass `max_seq_len`."""
+    def submit(
+        self, prompt_ids: abc.Sequence[int], params: SamplingParams, adapter: Adapter | None = None
+    ) -> RequestOutput:
+        """Queue a request, with an adapter from `adapters`. Its output is cut off at `max_seq_len`."""
         if self._closed:
             raise LlmctlError("the engine has been shut down")
-        outputs = self._intake.sequences(prompt_ids, params)
+        if adapter:
+            if not self._runner.backend.takes_adapters:
+                raise InputError(
+                    "the engine's plans take no LoRA adapters; build it with build.enable_lora=true, "
+                    "or use the torch back end"
+                )
+            self.scheduler.adapters.require_fit(adapter)
+        outputs = self._intake.sequences(prompt_ids, params, adapter)
         sequences = outputs[0].search.beams if outputs[0].search else outputs
         if not self.scheduler.blocks.can_ever_fit(sequences[0]):
             beams = f" in each of {params.beam_width} beams" if params.beam_width > 1 else ""

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
+from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.backends.base import Backend, Setup
 from llmctl.runtime.cache.memory import Headroom, MemoryPlan
 from llmctl.runtime.decoding.drafting import Draft, make_drafter
@@ -12,9 +13,11 @@ from llmctl.runtime.executor.batch import Shape, bare_step
 from llmctl.runtime.executor.runner import Launch, Runner
 from llmctl.runtime.executor.step import Step
 from llmctl.runtime.kernels.tuning import LINEAR_TIERS
+from llmctl.runtime.lora.pages import StepAdapters
+from llmctl.runtime.lora.pool import AdapterPool
 
 GRAPH_BYTES_PER_LAYER = 2**17
-"""What the driver keeps for one graph, generously."""
+"""What the driver keeps for one graph, generously. One with adapters has twice the kernels."""
 
 
 class GpuRunner(Runner):
@@ -25,6 +28,8 @@ class GpuRunner(Runner):
         self._drafter = make_drafter(setup.options.speculative_config)
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         self._graph_shapes: list[Shape] = []
+        self._graph_pool: object = None
+        self._expects_adapters = setup.options.expects_adapters and backend.takes_adapters
         # One for the step being read and one for the step after it.
         self._results = [(self._inputs.draws.cpu().pin_memory(), torch.cuda.Event()) for _ in range(2)]
         torch.cuda.synchronize(setup.device)
@@ -34,19 +39,18 @@ class GpuRunner(Runner):
         device, limits = self.setup.device, self.setup.limits
         torch.cuda.empty_cache()
         before, total = torch.cuda.mem_get_info(device)
-        graph_bytes = 0
-        if (
-            shapes := self._shapes_to_capture()
-        ):  # They share a pool of their own, as large as the largest needs.
+        graph_bytes, adapted = 0, self._expects_adapters
+        # Graphs share a pool of their own, as large as the largest needs.
+        if shapes := self._shapes_to_capture():
             reserved = torch.cuda.memory_reserved(device)
-            self.launch(self._step_of(max(shapes).tokens, decodes_only=True)).wait()
-            graph_bytes = torch.cuda.memory_reserved(device) - reserved
-            graph_bytes += len(shapes) * self.setup.checkpoint.config.num_layers * GRAPH_BYTES_PER_LAYER
+            self.launch(_adapted(self._step_of(max(shapes).tokens, decodes_only=True), adapted)).wait()
+            layers = len(shapes) * self.setup.checkpoint.config.num_layers * (3 if adapted else 1)
+            graph_bytes = torch.cuda.memory_reserved(device) - reserved + layers * GRAPH_BYTES_PER_LAYER
             torch.cuda.empty_cache()
-        for tokens in sorted(
-            {min(rows, limits.max_num_tokens) for rows in (1, 3, *LINEAR_TIERS)}, reverse=True
-        ):
-            self.launch(self._step_of(tokens)).wait()
+        sizes = sorted({min(rows, limits.max_num_tokens) for rows in (1, 3, *LINEAR_TIERS)}, reverse=True)
+        for kind in dict.fromkeys((adapted, False)):
+            for tokens in sizes:
+                self.launch(_adapted(self._step_of(tokens), kind)).wait()
         if self._drafter and min(limits.max_num_tokens, limits.max_seq_len) > 1:
             self.launch(self._draft_step()).wait()
         free = torch.cuda.mem_get_info(device)[0] - graph_bytes
@@ -54,17 +58,11 @@ class GpuRunner(Runner):
 
     def allocate(self, plan: MemoryPlan) -> None:
         super().allocate(plan)
-        pool = torch.cuda.graph_pool_handle()
-        collecting = gc.isenabled()
-        gc.disable()  # Collecting another engine's graphs would spoil a capture.
-        try:
-            with torch.cuda.stream(self._stream), torch.no_grad():
-                for shape in sorted(self._shapes_to_capture(), reverse=True):
-                    self._graphs[shape] = self._capture(shape, pool)
-        finally:
-            if collecting:
-                gc.enable()
-        self._graph_shapes = sorted(self._graphs)
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(self._stream), torch.no_grad():
+            self._capture_all(adapted=False)
+            if self._expects_adapters:
+                self._open_pool()
 
     def launch(self, step: Step) -> Launch:
         self._results.reverse()
@@ -82,6 +80,20 @@ class GpuRunner(Runner):
         self._graphs.clear()
         super().close()
         torch.cuda.empty_cache()
+
+    def _open_pool(self) -> AdapterPool:
+        """Steps with adapters get graphs of their own, so that the others pay nothing for them."""
+        self._stream.synchronize()
+        try:
+            pool = super()._open_pool()
+            if self._graph_pool is not None:
+                self._capture_all(adapted=True)
+        except torch.OutOfMemoryError as error:
+            raise LlmctlError(
+                "no memory is left for adapters; set runtime.max_loras, so that the start plans for them, "
+                "or lower runtime.peft_cache_config.device_cache_percent"
+            ) from error
+        return pool
 
     def _padded(self, shape: Shape) -> Shape:
         if not self.setup.options.cuda_graph_padding_enabled or (shape.spans and not shape.trees):
@@ -106,12 +118,24 @@ class GpuRunner(Runner):
             ]
         return shapes
 
-    def _capture(self, shape: Shape, pool: object) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    def _capture_all(self, *, adapted: bool) -> None:
+        shapes = [shape._replace(adapted=adapted) for shape in self._shapes_to_capture()]
+        collecting = gc.isenabled()
+        gc.disable()  # Collecting another engine's graphs would spoil a capture.
+        try:
+            for shape in sorted(shapes, reverse=True):
+                self._graphs[shape] = self._capture(shape)
+        finally:
+            if collecting:
+                gc.enable()
+        self._graph_shapes = sorted(self._graphs)
+
+    def _capture(self, shape: Shape) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
         self._inputs.upload(self._draft_step() if shape.trees else self._step_of(1), shape)
         super()._forward(shape)  # Whatever a library sets up for a new shape must not be captured.
         self._stream.synchronize()
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
         try:
             logits = super()._forward(shape)
         finally:
@@ -133,6 +157,11 @@ class GpuRunner(Runner):
         draft.grow([0])
         step.drafts[0] = draft
         return step
+
+
+def _adapted(step: Step, adapted: bool) -> Step:
+    step.adapters = StepAdapters.unused(len(step.seats)) if adapted else None
+    return step
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:

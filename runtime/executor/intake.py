@@ -11,6 +11,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.base import Setup
 from llmctl.runtime.decoding.beams import BeamSearch
 from llmctl.runtime.decoding.drafting import make_drafter
+from llmctl.runtime.lora.adapter import Adapter
 from llmctl.runtime.request import CompletionOutput, RequestOutput, SamplingParams
 from llmctl.runtime.sequence import Sequence
 from llmctl.runtime.text.detokenizer import Detokenizer
@@ -22,7 +23,9 @@ class Intake:
         self._config, self._limits, self._options = setup.checkpoint.config, setup.limits, setup.options
         self._tokenizer, self._ids, self._entropy = tokenizer, count(), random.Random()
 
-    def sequences(self, prompt_ids: abc.Sequence[int], params: SamplingParams) -> list[Sequence]:
+    def sequences(
+        self, prompt_ids: abc.Sequence[int], params: SamplingParams, adapter: Adapter | None
+    ) -> list[Sequence]:
         """One for each of the request's outputs."""
         tokens = self._checked_prompt(prompt_ids)
         self._check_params(params)
@@ -41,11 +44,13 @@ class Intake:
         # Even without reuse, the samples of one request share their prompt.
         private = f"{request.request_id}".encode() if params.n > 1 and params.beam_width == 1 else None
         root = b"" if self._options.kv_cache_config.enable_block_reuse else private
+        root = root + adapter.digest if adapter and root is not None else root
         sequences = [
             Sequence(request, output, params, tokens[:], max_len, stop_ids, seeds.getrandbits(64), root=root)
             for output in outputs
         ]
         for sequence in sequences:
+            sequence.adapter = adapter
             sequence.leader = sequences[0] if sequence.output.index else None
             if params.detokenize and self._tokenizer:
                 sequence.detokenizer = Detokenizer(

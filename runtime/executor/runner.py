@@ -13,6 +13,7 @@ from llmctl.runtime.cache.tensors import CacheTensors, constant_state
 from llmctl.runtime.decoding.sampler import DRAW, sample
 from llmctl.runtime.executor.batch import Inputs, Shape
 from llmctl.runtime.executor.step import Step
+from llmctl.runtime.lora.pool import AdapterPool
 
 
 @dataclass(slots=True)
@@ -35,6 +36,8 @@ class Runner:
     def __init__(self, setup: Setup, backend: Backend) -> None:
         self.setup, self.backend = setup, backend
         self._inputs, self._constants, self._cache = Inputs(setup), constant_state(setup), CacheTensors(setup)
+        self._pool: AdapterPool | None = None
+        self._pool_ranks = 0
 
     def headroom(self) -> Headroom:
         """The cache may use a quarter of the free memory, which other programs share."""
@@ -47,6 +50,7 @@ class Runner:
 
     def allocate(self, plan: MemoryPlan) -> None:
         self._cache = CacheTensors(self.setup, plan.groups)
+        self._pool, self._pool_ranks = None, plan.adapters.num_ranks
 
     def launch(self, step: Step) -> Launch:
         draws, logits = self._run(step)
@@ -54,10 +58,14 @@ class Runner:
 
     def close(self) -> None:
         """Let go of the cache and the weights."""
-        del self.backend, self._inputs, self._constants, self._cache
+        del self.backend, self._inputs, self._constants, self._cache, self._pool
 
     @torch.no_grad()
     def _run(self, step: Step) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if step.adapters:
+            pool = self._pool or self._open_pool()
+            for adapter, rows in step.adapters.loads:
+                pool.load(adapter, rows)
         shape, count = self._padded(self._inputs.shape_of(step)), step.num_draws
         self._cache.move(step.transfers)
         self._inputs.upload(step, shape)
@@ -68,8 +76,13 @@ class Runner:
         draws.copy_(sample(logits[:count], self._inputs.settings(shape)[:count]))
         return draws, logits if step.reads_logits else None
 
+    def _open_pool(self) -> AdapterPool:
+        self._pool = AdapterPool(self.setup, self._pool_ranks)
+        return self._pool
+
     def _padded(self, shape: Shape) -> Shape:
         return shape
 
     def _forward(self, shape: Shape) -> torch.Tensor:
-        return self.backend.forward(self._constants | self._cache.state | self._inputs.state(shape))
+        state = self._constants | self._cache.state | self._inputs.state(shape)
+        return self.backend.forward(state | self._pool.state if self._pool else state)

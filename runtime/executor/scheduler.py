@@ -12,6 +12,7 @@ from llmctl.runtime.decoding.penalties import logit_edits
 from llmctl.runtime.decoding.sampler import SETTINGS, settings_for
 from llmctl.runtime.executor.policies import CAPACITY_POLICIES, CHUNKING_POLICIES, BatchTuner
 from llmctl.runtime.executor.step import Step
+from llmctl.runtime.lora.pages import AdapterPages
 from llmctl.runtime.sequence import Sequence
 
 Chunk = tuple[Sequence, int, Draft | None]
@@ -37,6 +38,7 @@ class Scheduler:
         self._seats_taken = 0
         self.tuner = BatchTuner(policies.dynamic_batch_config, setup.limits, plan.cache_tokens)
         self.blocks = BlockManager(setup.limits, plan, options.kv_cache_config, self._capacity.horizon)
+        self.adapters = AdapterPages(options, plan.adapters.num_pages)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
         self.num_steps = self.num_preemptions = 0
@@ -48,19 +50,17 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Free a sequence's blocks. A finished one that still waits is dropped when its turn comes."""
         if sequence in self.running:
-            del self.running[sequence]
-            self._seats_taken -= sequence.num_seats
+            self._leave(sequence)
             self.blocks.release(sequence)
 
     def branch(self, parents: list[Sequence], children: list[tuple[Sequence, Sequence]]) -> None:
         """Replace beams by their continuations, each given with its parent."""
         for parent, child in children:
             self.blocks.fork(parent, child)
-            self.running[child] = None
+            self._join(child)
         self.blocks.replace(parents, [child for _, child in children])
         for parent in parents:
-            del self.running[parent]
-        self._seats_taken += sum(child.num_seats for _, child in children) - sum(p.num_seats for p in parents)
+            self._leave(parent)
 
     def schedule(self) -> tuple[Step, list[Sequence]] | None:
         """The next step and its sequences. It counts as computed from here on."""
@@ -91,8 +91,22 @@ class Scheduler:
             self.blocks.tables, self._settings, seats, starts, np.array(counts), token_ids, drafts, scored
         )
         step.transfers, step.edits = self.blocks.end_step(), logit_edits(sequences, self._vocab_size)
+        if self.adapters.in_use:
+            step.adapters = self.adapters.describe([sequence.adapter for sequence in sequences])
         step.reads_logits = bool(scored) or any(sequence.search for sequence in sequences)
         return step, sequences
+
+    def _join(self, sequence: Sequence) -> None:
+        self.running[sequence] = None
+        self._seats_taken += sequence.num_seats
+        if sequence.adapter:
+            self.adapters.acquire(sequence.adapter)
+
+    def _leave(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        self._seats_taken -= sequence.num_seats
+        if sequence.adapter:
+            self.adapters.release(sequence.adapter)
 
     def _preempt(self) -> None:
         """Send the latest arrivals back to the queue, until the others have room for their next token."""
@@ -191,14 +205,15 @@ class Scheduler:
             return None
         if sequence.leader in self.running and not sequence.leader.decoding and sequence.leader.gap:
             return None
+        if sequence.adapter and not self.adapters.has_room(sequence.adapter):
+            return None
         promised = self._promised = self._promised or self.blocks.promised(self.running)
         # Behind a window, a cached prefix can take more room than computing it does.
         if not self.blocks.admit(sequence, promised) and (
             self.running or not self.blocks.admit(sequence, promised, reuse=False)
         ):
             return None
-        self.running[self.waiting.popleft()] = None
-        self._seats_taken += sequence.num_seats
+        self._join(self.waiting.popleft())
         self._settings[sequence.seat] = settings_for(sequence.params, sequence.seed, self._vocab_size)
         if not sequence.leader and sequence.drawn_in < 0:
             sequence.request.cached_tokens = sequence.num_computed

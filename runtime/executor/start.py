@@ -32,6 +32,8 @@ def start_executor(
     dtype = resolve_dtype(recipe.dtype, checkpoint.config, device.type == "cuda")
     limits = Limits.resolve(checkpoint.config, recipe.build, recipe.runtime)
     setup = Setup(checkpoint, device, dtype, limits, recipe.runtime.model_copy(deep=True))
+    if recipe.build.enable_lora:
+        setup.options.max_loras = setup.options.loras_a_step
     if checkpoint.algo == "fp8" or cache_dtype(setup) == FP8:
         require_fp8(device)
     for key, reason in setup.options.idle_keys(device.type == "cuda").items():

@@ -7,6 +7,7 @@ import numpy as np
 from llmctl.runtime.cache.pool import Transfer
 from llmctl.runtime.decoding.drafting import Draft
 from llmctl.runtime.decoding.penalties import LogitEdits
+from llmctl.runtime.lora.pages import StepAdapters
 
 
 @dataclass(slots=True)
@@ -32,6 +33,7 @@ class Step:
     scored: list[int] = field(default_factory=list)
     """The sequences that need logits for all their rows."""
     transfers: list[Transfer] = field(default_factory=list)
+    adapters: StepAdapters | None = None
     edits: LogitEdits | None = None
     reads_logits: bool = False
     """Whether the executor needs the logits themselves."""

@@ -227,7 +227,7 @@ def test_cache_events_are_read_once(llm, tiny_llama):
 
 
 def test_what_is_not_supported_is_refused(llm, tiny_llama):
-    with pytest.raises(InputError, match="LoRA"):
+    with pytest.raises(InputError, match="must be a LoRARequest"):
         llm.generate(["Hello"], lora_request=object())
     with pytest.raises(InputError, match="1 sampling_params for 2 prompts"):
         llm.generate(["a", "b"], [SHORT])

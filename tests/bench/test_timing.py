@@ -25,7 +25,7 @@ class Scripted:
     def has_work(self):
         return bool(self.live)
 
-    def submit(self, prompt, params):
+    def submit(self, prompt, params, adapter=None):
         assert params.ignore_eos
         assert not params.detokenize
         self.live.append((RequestOutput(0, prompt, [CompletionOutput(0)]), params.max_tokens))

@@ -7,6 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmctl import InputError
+from llmctl.builder import build_engine
 from llmctl.builder.compiler import Compiler, Range
 from llmctl.builder.segments import SegmentOps
 from llmctl.runtime.backends.tensorrt_backend import padded_rows
@@ -16,8 +18,10 @@ from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.start import start_executor
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.probes import logit_error
+from llmctl.runtime.program import Program
 from llmctl.runtime.request import SamplingParams
 from tests.engine_cases import FAMILIES, PROMPTS, recipe_for, setup_for, tiny_checkpoint
+from tests.lora_cases import assert_same_tokens_as_torch
 from tests.tiny_models import reference_greedy, reference_model
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
@@ -81,6 +85,25 @@ def test_the_executor_on_segments_matches_transformers(pad, checkpoints, tmp_pat
     assert len(libraries[0].activations) == 1
 
 
+@pytest.mark.parametrize(("family", "fp8"), [("gemma3_text", False), ("llama", True)])
+def test_segments_apply_adapters_if_built_for_them(family, fp8, checkpoints, tmp_path, monkeypatch):
+    def maker(lora):
+        return lambda setup: stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=fp8, lora=lora)[0]
+
+    assert_same_tokens_as_torch(checkpoints(family, fp8), maker(True), tmp_path)
+    with pytest.raises(InputError, match=r"build\.enable_lora"):
+        assert_same_tokens_as_torch(checkpoints(family, fp8), maker(False), tmp_path)
+
+
+def test_tensorrt_compiles_the_segments_between_adapters(checkpoints, tmp_path):
+    source = checkpoints("llama", True)
+    recipe = recipe_for(source, {"targets": ["sm89"], "enable_lora": True})
+    program = Program.read(build_engine(recipe, source, tmp_path / "engine").folder)
+    assert program.takes_adapters
+    assert len(list(tmp_path.glob("engine/plans/*.plan"))) == 9
+    assert sum(getattr(step, "plugin", None) == "lora" for step in program.steps) == 8
+
+
 @pytest.mark.parametrize("pad", [False, True])
 def test_a_full_step_can_be_scored(pad, checkpoints, tmp_path, monkeypatch):
     folder, prompt, rows = checkpoints(), list(range(128)), []
@@ -104,10 +127,12 @@ def test_a_second_start_compiles_no_kernels(pad, checkpoints, tmp_path, monkeypa
     (tmp_path / "kernels").write_text("from another GPU")
     for _ in range(2):
         backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=pad)
-        for prompts in (PROMPTS, PROMPTS[:1]):
-            backend.forward(prompt_state(setup, prompts))
+        backend.warm_up()
         counts.append(len(library.compiled))
-    assert counts == [6 if pad else 3, 0]
+        for prompts in (PROMPTS, PROMPTS[:1], [list(range(128))]):
+            backend.forward(prompt_state(setup, prompts))
+        assert len(library.compiled) == counts[-1]
+    assert counts == [2 * 8 + 9 if pad else 3, 0]
 
 
 def test_the_stand_in_has_only_what_tensorrt_has():

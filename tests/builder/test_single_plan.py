@@ -18,10 +18,12 @@ from llmctl.runtime.backends import tensorrt_plugin
 from llmctl.runtime.backends.tensorrt_backend import TensorRTBackend
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.program import Program
 from tests.engine_cases import FAMILIES, PROMPTS, setup_for
+from tests.lora_cases import assert_same_tokens_as_torch
 
 ATTENTION = PagedAttention(2**31 + 5, 4, 2, 16, k_gain=1.1, output_scale=0.3)
 
@@ -106,19 +108,24 @@ class EvaluatedPlan:
         class paged_attention(OpRun):
             op_domain = PLUGIN_DOMAIN
 
-            def _run(self, x, plugin_namespace, plugin_version, **fields):
+            def _run(self, *arrays, plugin_namespace, plugin_version, **fields):
                 binding = create(trt, self.op_type, fields, plugin_namespace, plugin_version)
-                x = torch.tensor(x)
-                width, dtype = binding.plugin.output(x.shape[1], x.dtype)
-                out = torch.empty(len(x), width, dtype=dtype)
-                binding.enqueue(
-                    [describe(trt, x)], [describe(trt, out)], [x.data_ptr()], [out.data_ptr()], 0, 0
-                )
+                types = {
+                    onnx.helper.tensor_dtype_to_np_dtype(kind): dtype for dtype, kind in ONNX_TYPES.items()
+                }
+                inputs = [torch.tensor(each.view(np.uint8)).view(types[each.dtype]) for each in arrays]
+                width, dtype = binding.plugin.output(inputs[0].shape[1], inputs[0].dtype)
+                out = torch.empty(len(inputs[0]), width, dtype=dtype)
+                descs, addresses = [describe(trt, x) for x in inputs], [x.data_ptr() for x in inputs]
+                binding.enqueue(descs, [describe(trt, out)], addresses, [out.data_ptr()], 0, 0)
                 kind = onnx.helper.tensor_dtype_to_np_dtype(ONNX_TYPES[dtype])
                 return (out.view(torch.uint8).numpy().view(kind),)
 
+        class lora(paged_attention):
+            pass
+
         onnx.checker.check_model(graph.to_onnx())
-        self._evaluator = ReferenceEvaluator(graph.to_onnx(), new_ops=[paged_attention])
+        self._evaluator = ReferenceEvaluator(graph.to_onnx(), new_ops=[paged_attention, lora])
 
     def run(self, plan, inputs, outputs):
         with np.errstate(all="ignore"):
@@ -146,6 +153,17 @@ def test_the_one_graph_gives_the_torch_back_ends_logits_and_cache(family, fp8, t
     assert errors.max() < (0.2 if fp8 else 1e-5)
     cache, expected_cache = (state["cache.0"].float() for state in states)
     assert (cache - expected_cache).norm() < 0.01 * expected_cache.norm()
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_one_graph_applies_adapters(fp8, trt, checkpoints, tmp_path):
+    def make_backend(setup):
+        ops, model = WholeOps(setup.dtype), WeightReader(setup.checkpoint, setup.dtype, setup.device).model()
+        step = ops.record(adaptable(model, setup.checkpoint.config))
+        program = Program(max_rows=128, steps=[step], takes_adapters=True)
+        return TensorRTBackend(setup, program, EvaluatedPlan(trt, ops.graph))
+
+    assert_same_tokens_as_torch(checkpoints("llama", fp8), make_backend, tmp_path)
 
 
 def test_tensorrt_compiles_all_of_the_one_graph_but_its_plugins(checkpoints, tmp_path):

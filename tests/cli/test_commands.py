@@ -17,6 +17,7 @@ from llmctl import SamplingParams, pipeline
 from llmctl.cli import run
 from llmctl.cli.app import app
 from llmctl.prompts import checked_prompts
+from tests.lora_cases import KINDS, peft_model, save_adapter
 from tests.tiny_models import byte_tokenizer, reference_greedy, reference_model
 
 HEAVY = {"torch", "transformers", "modelopt", "triton", "onnx", "tensorrt_rtx", "datasets"}
@@ -190,10 +191,28 @@ def test_beams_and_penalties_are_those_of_transformers(cli, tiny_llama):
         )
 
 
+def test_adapters_come_from_the_flag_or_from_a_field(cli, tiny_llama, greedy):
+    first, second = (
+        save_adapter(tiny_llama, Path("in", name), **KINDS[name]) for name in ("all", "patterns")
+    )
+    records = [{}, {"lora": "patterns"}, {"lora_request": {"lora_name": "x", "lora_path": "in/patterns"}}]
+    Path("in/p.jsonl").write_text("\n".join(json.dumps({"prompt": "Hello", **each}) for each in records))
+    ids = byte_tokenizer().encode("Hello")
+    one, two = (reference_greedy(peft_model(tiny_llama, each), ids, 6) for each in (first, second))
+    for flag, expected in (("", [greedy("Hello"), two, two]), ("--lora in/all", [one, two, two])):
+        found = lines(cli(f"run -r r.yaml --json --max-tokens 6 --ignore-eos --input in/p.jsonl {flag}"))
+        assert [line["outputs"][0]["token_ids"] for line in found] == expected
+    assert cli("run -r r.yaml --max-tokens 6 --lora in/all Hello").stdout == text_of(one) + "\n"
+    for lora, shared in (("in/all", 3), ("in", 2), ("random:4:8", 0)):
+        flags = f"--isl 65 --prefix-len 64 --osl 2 --num-requests 4 --concurrency 1 --lora {lora}"
+        report = json.loads(cli(f"bench -r r.yaml --json {flags}").stdout)
+        assert round(report["cache_hit_rate"] * 4) == shared
+
+
 def test_a_long_prompt_file_is_read_in_flat_memory(tmp_path):
     (tmp_path / "p.txt").write_text(("word " * 100 + "\n") * 10_000)
     tracemalloc.start()
-    with checked_prompts(tmp_path / "p.txt") as (count, prompts):
+    with checked_prompts(tmp_path / "p.txt") as (count, _, prompts):
         assert count == sum(1 for _ in prompts) == 10_000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -217,7 +236,7 @@ def test_a_model_without_a_tokenizer_runs_on_ids(cli, tiny_llama):
         ("run Hello", "--recipe"),
         ("run -r r.yaml", "give prompts"),
         ("run -r r.yaml --engine . Hello", "give one"),
-        ("run -r r.yaml --lora x Hello", "not supported"),
+        ("run -r r.yaml --lora x Hello", "x is not an adapter"),
         ("run -r r.yaml --beam-width 2 Hello", "--set build.max_beam_width=2"),
         ("run -r r.yaml --top-p 2 Hello", "top_p"),
         ("run -r r.yaml --input absent.txt", "absent.txt"),

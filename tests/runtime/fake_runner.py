@@ -37,7 +37,7 @@ def plain_logits(tokens, windows):
 
 
 class FakeRunner:
-    backend = SimpleNamespace(name="fake")
+    backend = SimpleNamespace(name="fake", takes_adapters=True)
 
     def __init__(self, setup, plan):
         self.setup, self.draws, size = setup, [], setup.limits.tokens_per_block

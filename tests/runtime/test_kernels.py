@@ -23,6 +23,7 @@ from tests.kernel_cases import (
     relative_error,
     sampling_settings,
 )
+from tests.lora_cases import lora_case
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
@@ -131,3 +132,22 @@ def test_sampling_matches_token_for_token(vocab, dtype):
     got, expected = sample(logits, settings), sample_reference(logits, settings)
     assert got[:, 0].tolist() == expected[:, 0].tolist()
     torch.testing.assert_close(got.view(F32)[:, 1], expected.view(F32)[:, 1], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("count", "depth", "widths", "ranks", "dtype", "source_dtype", "limit"),
+    [
+        (5, 64, [64, 24, 24], [4, 20], F32, F32, 1e-5),
+        (70, 1100, [40], [30, 7, 50], F16, FP8, 2e-3),
+        (300, 96, [136, 136], [16, 64], F16, F16, 2e-3),
+        (3, 64, [64], [], F32, F32, 1e-9),
+    ],
+)
+def test_lora(count, depth, widths, ranks, dtype, source_dtype, limit):
+    op, y, state = lora_case(count, depth, widths, ranks, dtype, source_dtype, DEVICE)
+    expected, before = torch.empty_like(y, dtype=F32), y.clone()
+    op.reference(expected, y, *state)
+    op.kernel(y, y, *state)
+    assert relative_error(y, expected) < limit
+    assert torch.equal(y[state.owners == 0], before[state.owners == 0])
+    assert not ranks or relative_error(before, expected) > 0.3

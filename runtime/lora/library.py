@@ -1,0 +1,71 @@
+"""The host's cache of adapters."""
+
+import threading
+from collections import OrderedDict
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.lora_options import PeftCacheConfig
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.lora.adapter import Adapter, read_adapter
+from llmctl.runtime.lora.peft_config import CONFIG, WEIGHTS, PeftConfig
+from llmctl.runtime.request import LoRARequest
+
+
+class AdapterLibrary:
+    """Reads an adapter again only if its files have changed or it was dropped. Any thread may use it."""
+
+    def __init__(self, checkpoint: Checkpoint, options: PeftCacheConfig) -> None:
+        self._checkpoint, self._options, self._lock = checkpoint, options, threading.Lock()
+        self._recent: OrderedDict[tuple, Adapter] = OrderedDict()
+        self._alive: WeakValueDictionary[tuple, Adapter] = WeakValueDictionary()
+        """Also holds those that only unfinished requests keep."""
+        self._folders: dict[str | int, Path] = {}
+        """Where each name and id was last found, for requests that give no path."""
+        self.num_reads = 0
+        if options.lora_prefetch_dir:
+            self._prefetch(Path(options.lora_prefetch_dir).expanduser())
+
+    def get(self, request: LoRARequest) -> Adapter:
+        if not isinstance(request, LoRARequest):
+            raise InputError(f"lora_request must be a LoRARequest(name, id, path), not {request!r:.60}")
+        with self._lock:
+            known = self._folders.get(request.lora_name) or self._folders.get(request.lora_int_id)
+            folder = Path(request.lora_path).expanduser().absolute() if request.lora_path else known
+            if folder is None:
+                raise InputError(f"the adapter {request.lora_name!r} is not known yet; give its path")
+            adapter = self._fetch(folder)
+            self._folders |= {request.lora_name: folder, request.lora_int_id: folder}
+            return adapter
+
+    def _fetch(self, folder: Path) -> Adapter:
+        files = [(folder / name).stat() for name in (CONFIG, WEIGHTS) if (folder / name).is_file()]
+        key = (folder, *((file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files))
+        if (adapter := self._alive.get(key)) is None:
+            adapter = self._alive[key] = read_adapter(PeftConfig.read(folder), self._checkpoint)
+            self.num_reads += 1
+        self._recent[key] = adapter
+        self._recent.move_to_end(key)
+        while self._is_overfull():
+            self._recent.popitem(last=False)
+        return adapter
+
+    def _is_overfull(self) -> bool:
+        options, kept = self._options, self._recent.values()
+        if not options.num_host_module_layer:
+            return sum(adapter.nbytes for adapter in kept) > options.host_cache_size
+        ranks = sum(adapter.rank * len(adapter.factors) for adapter in kept)
+        return ranks > options.num_host_module_layer * options.max_adapter_size
+
+    def _prefetch(self, parent: Path) -> None:
+        folders = sorted(config.parent.absolute() for config in parent.glob(f"*/{CONFIG}"))
+        if not folders:
+            raise InputError(
+                f"peft_cache_config.lora_prefetch_dir: {parent} has no subfolder with an {CONFIG}"
+            )
+        for folder in folders:
+            self._fetch(folder)
+            self._folders[folder.name] = folder
+            if folder.name.isdecimal():
+                self._folders[int(folder.name)] = folder

@@ -1,0 +1,45 @@
+"""Adapters on a GPU: the kernels at the 8B shapes, and whole steps in CUDA graphs against PEFT."""
+
+import pytest
+import torch
+
+from llmctl import pipeline
+from llmctl.runtime.backends.gpu_ops import GpuOps
+from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.models.linear import Linear
+from tests.engine_cases import recipe_for
+from tests.kernel_cases import random_tensor, relative_error
+from tests.lora_cases import KINDS, generate_with, lora_case, peft_model, save_adapter
+from tests.runtime.helpers import random_prompts, tokens_of
+from tests.tiny_models import reference_greedy
+
+pytestmark = pytest.mark.gpu
+BF16, GPU = torch.bfloat16, torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize(
+    ("depth", "widths"), [(4096, [4096, 1024, 1024]), (4096, [14336, 14336]), (14336, [4096])]
+)
+def test_the_kernels_beside_and_after_the_product(depth, widths):
+    torch.manual_seed(0)
+    linear = Linear("", random_tensor((sum(widths), depth), FP8, GPU), input_scale=0.1, weight_scale=0.05)
+    for count in (1, 64, 700):
+        op, _, state = lora_case(count, depth, widths, [16, 8, 64, 16], BF16, FP8, GPU, total=512)
+        ops, expected = GpuOps(BF16, GPU), torch.empty((count, sum(widths)), device=GPU)
+        ops.state = dict(zip(op.state, state[1:], strict=True))
+        op.reference(expected, ops.linear(state.source, linear), *state)
+        assert relative_error(ops.adapted_linear(state.source, linear, op), expected) < 6e-3
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("torch", False), ("torch", True), ("tensorrt", True)])
+def test_mixed_batches_give_pefts_tokens(backend, expected, tiny_llama, tmp_path):
+    """Where none is expected, the first adapter arrives while other requests are in flight."""
+    adapters = [save_adapter(tiny_llama, tmp_path / name, **KINDS[name]) for name in KINDS]
+    requests, prompts = [None] * 9 + [*adapters, None, adapters[0]], random_prompts([7, 150, 3] * 5)
+    recipe = recipe_for(tiny_llama, {"enable_lora": expected}, backend=backend, dtype="float32")
+    executor = pipeline.engine_for(recipe).start(recipe)
+    models = {request: peft_model(tiny_llama, request) for request in set(requests)}
+    assert tokens_of(generate_with(executor, prompts, requests, max_tokens=12)) == [
+        reference_greedy(models[request], prompt, 12)
+        for prompt, request in zip(prompts, requests, strict=True)
+    ]
