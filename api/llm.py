@@ -66,7 +66,9 @@ class LLM:
     @property
     def args(self) -> Recipe:
         """A copy of the resolved recipe. Its `build` is the engine's, whatever limits `runtime` sets."""
-        return self._recipe.model_copy(update={"build": self._engine.recipe.build}, deep=True)
+        build = self._engine.recipe.build
+        build.tensor_parallel_size = self._recipe.build.tensor_parallel_size
+        return self._recipe.model_copy(update={"build": build}, deep=True)
 
     def submit(
         self,

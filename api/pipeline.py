@@ -18,6 +18,8 @@ from llmctl.runtime.engine import Engine
 from llmctl.runtime.files import read_json
 from llmctl.runtime.limits import Limits
 from llmctl.runtime.manifest import CHECKPOINT, MANIFEST
+from llmctl.runtime.parallel.launch import meet
+from llmctl.runtime.parallel.shard import check_divides
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,17 @@ def checkpoint_for(recipe: Recipe, output: Path | None = None) -> Checkpoint:
 
 def engine_for(recipe: Recipe, opened: Engine | None = None) -> Engine:
     """The engine to run a recipe on: `opened`, once checked, else the cached one, built if need be."""
+    meet_ranks(recipe, opened)
+    return _engine_to_run(recipe, opened)
+
+
+def meet_ranks(recipe: Recipe, opened: Engine | None) -> None:
+    """Refuse more ranks than GPUs. Under torchrun only rank 0 returns: the others serve it, and then exit."""
+    if (size := recipe.build.tensor_parallel_size) > 1:
+        meet(size, lambda asked: opened or _engine_to_run(asked, None))
+
+
+def _engine_to_run(recipe: Recipe, opened: Engine | None) -> Engine:
     if opened:
         _check_against(opened, recipe)
         return opened
@@ -131,6 +144,8 @@ class _Source:
             raise InputError(
                 f"FP8 needs compute capability 8.9, which the {gpu} lacks; use a recipe such as bf16.yaml"
             )
+        if (size := recipe.build.tensor_parallel_size) > 1:
+            check_divides(Checkpoint.open(hub.fetch_model(recipe.model, weights=False)).config, size)
         pretrained = recipe.weights == "pretrained"
         folder = hub.fetch_model(recipe.model, weights=pretrained, trust_remote_code=recipe.trust_remote_code)
         final = quant.used_as_it_is(recipe, folder)

@@ -97,8 +97,8 @@ def _ceiling(executor: Executor, workload: Workload, run: Run, steps: int, reach
     outputs = workload.output_lengths
     fewest_steps = min(steps, max(math.ceil(sum(outputs) / batch), *outputs))
     formats = Formats(setup.checkpoint.algo == "fp8", setup.dtype.itemsize, executor.cache_dtype.itemsize)
-    work = count_work(setup.checkpoint.config, formats, lengths, fewest_steps)
-    rates = rates_of(setup.device, setup.dtype)
+    work = count_work(setup.checkpoint.whole_config, formats, lengths, fewest_steps)
+    rates = rates_of(setup.device, setup.dtype).times(setup.num_devices)
     ceiling = work.output_tokens / work.seconds(rates)
     return {
         "output_tokens_per_s": ceiling,

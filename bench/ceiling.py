@@ -22,6 +22,11 @@ class Rates:
     """In the activations' type."""
     source: str = "table"
 
+    def times(self, devices: int) -> "Rates":
+        """Of several devices that split the work evenly, and exchange results for free."""
+        rates = (self.read_bytes_per_s, self.fp8_flops, self.plain_flops)
+        return Rates(devices * rates[0], devices * rates[1], devices * rates[2], self.source)
+
 
 KNOWN_RATES = {
     "NVIDIA H100 80GB HBM3": Rates(3.06e12, 1294e12, 790e12),

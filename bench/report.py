@@ -48,6 +48,7 @@ def new_report(kind: str, executor: Executor, recipe: Recipe | None) -> Report:
         "cache_dtype": str(executor.cache_dtype).removeprefix("torch."),
         "backend": executor.backend_name,
         "device": executor.device_name,
+        "tensor_parallel_size": setup.num_ranks,
         "versions": {package: version for package, version in versions.items() if version},
         "recipe": recipe.to_dict() if recipe else None,
     }

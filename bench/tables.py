@@ -55,10 +55,14 @@ def number(value: float | None) -> str:
 def _subject(report: Report) -> list[list[str]]:
     weights = "FP8" if report["quantization"] == "fp8" else report["dtype"]
     cache = "FP8" if report["cache_dtype"].startswith("float8") else report["cache_dtype"]
+    ranks = report.get("tensor_parallel_size", 1)
     return [
         ["Model", report["model"] + (" (RANDOM weights)" if report["weights"] == "random" else "")],
         ["Precision", f"{weights} weights, {cache} cache"],
-        ["Back end", f"{report['backend']} on {report['device']}"],
+        [
+            "Back end",
+            f"{report['backend']} on {report['device']}" + (f", in {ranks} ranks" if ranks > 1 else ""),
+        ],
     ]
 
 

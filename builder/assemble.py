@@ -45,6 +45,7 @@ def build_key(recipe: Recipe) -> dict[str, Any]:
 def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
     """Make `output` an engine of the checkpoint folder. An earlier one stays until this one is whole."""
     source = with_plugins(Checkpoint.open(checkpoint), recipe.build.plugins)
+    ranks = source.split(recipe.build.tensor_parallel_size)
     check_targets(recipe, fp8=source.algo == "fp8")
     recipe = recipe.model_copy(deep=True)
     recipe.build.max_seq_len = Limits.resolve(source.config, recipe.build).max_seq_len
@@ -61,9 +62,8 @@ def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
                 logger.warning("they will not run on this machine's %s, which build.targets omits", gpu)
             versions[spec.library] = spec.version
             job = {"folder": str(folder), "recipe": recipe.to_dict(), "plans": spec.model_dump()}
-            with progress(
-                "Compiling and probing", _count_plans(source, spec.library, recipe.build.enable_lora) + 1
-            ) as advance:
+            count = sum(_count_plans(part, spec.library, recipe.build.enable_lora) for part in ranks)
+            with progress("Compiling and probing", count + 1) as advance:
                 try:
                     run_worker(job, advance)
                 except InputError as error:  # It names the copy, which is about to go.
@@ -94,8 +94,8 @@ def rebuild_engine(engine: Engine, recipe: Recipe | None = None, output: Path | 
 def _count_plans(source: Checkpoint, library: str, lora: bool) -> int:
     if library != RTX:
         return 1
-    if lora:  # A cut after every product.
-        return 4 * source.config.num_layers + 1
+    if lora or source.shard:  # A cut after every product; or after attention and at each all-reduce.
+        return (4 if lora else 3) * source.config.num_layers + (2 if source.shard else 1)
     return source.config.num_layers + len({layer for layer, _ in source.plugins}) + 1
 
 

@@ -78,6 +78,8 @@ class SegmentOps(DenseOps):
         if not graph.nodes:
             return
         for value, name in self._unused.items():
+            if name in graph.inputs:  # It only passes through, but an output must be some node's.
+                name = graph.node("Identity", name)
             graph.output(value.name, name, value.dtype, [TOKENS, value.width])
         outputs = [value.port() for value in self._unused]
         self._steps.append(RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=outputs))

@@ -24,8 +24,8 @@ from llmctl.runtime.limits import Limits
 from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.machine import RTX
 from llmctl.runtime.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
-from llmctl.runtime.models.weights import Model, WeightReader
-from llmctl.runtime.program import Program, Step, max_rows
+from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.program import Program, RunPlan, Step, max_rows
 from llmctl.runtime.user_plugins import with_plugins
 
 
@@ -37,12 +37,14 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
     compiler = Compiler(spec.library, spec.targets)
     (folder / PLANS).mkdir()
 
-    def compile_graph(graph: Graph) -> None:
-        compiler.compile(graph, [{TOKENS: rows, SAMPLES: rows}], folder / PLANS / f"{graph.name}.plan")
-        advance()
+    def record(part: Checkpoint) -> list[Step]:
+        def compile_graph(graph: Graph) -> None:
+            path = folder / PLANS / f"{part.plan_prefix}{graph.name}.plan"
+            compiler.compile(graph, [{TOKENS: rows, SAMPLES: rows}], path)
+            advance()
 
-    def record(model: Model) -> list[Step]:
-        model = adaptable(model, checkpoint.config) if recipe.build.enable_lora else model
+        model = WeightReader(part, dtype, torch.device("cpu")).model()
+        model = adaptable(model, part.config) if recipe.build.enable_lora else model
         if spec.library == RTX:
             return SegmentOps(dtype, compile_graph).record(model)
         ops = WholeOps(dtype)
@@ -50,8 +52,13 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
         compile_graph(ops.graph)
         return [step]
 
-    steps = record(WeightReader(checkpoint, dtype, torch.device("cpu")).model())
-    Program(max_rows=rows.most, steps=steps, takes_adapters=recipe.build.enable_lora).write(folder)
+    for part in checkpoint.split(recipe.build.tensor_parallel_size):
+        steps = record(part)
+        for step in steps:
+            if isinstance(step, RunPlan):
+                step.plan = part.plan_prefix + step.plan
+        program = Program(max_rows=rows.most, steps=steps, takes_adapters=recipe.build.enable_lora)
+        program.write(folder, part.plan_prefix)
     make_probes(checkpoint, dtype, limits, recipe.trust_remote_code).write(folder / PROBES)
     advance()
 

@@ -12,6 +12,7 @@ import typer
 from llmctl import __version__
 from llmctl.cli import cache, engines, measure, measure_compare, measure_eval, recipes, run, steps
 from llmctl.cli.guard import DebugOption, guarded
+from llmctl.runtime.parallel.leader import Leader
 
 app = typer.Typer(
     name="llmctl",
@@ -64,4 +65,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal's encoding lacks.
     # Leaving by an exception removes half-written folders and ends child processes.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    Leader.owns_process = True
     app(prog_name="llmctl")

@@ -66,7 +66,8 @@ def _report(error: BaseException) -> int:
         print("interrupted", file=sys.stderr)
         return INTERRUPTED
     if isinstance(error, LlmctlError):
-        print(f"error: {error}", file=sys.stderr)
+        if not error.shown:
+            print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     print(f"error: {type(error).__name__}: {error}\n--debug shows where it happened", file=sys.stderr)
     return 1

@@ -17,6 +17,7 @@ from llmctl.cli.options import (
     ModelOption,
     RecipeOption,
     SetOption,
+    meet_ranks,
     select_recipe,
 )
 from llmctl.recipes.errors import InputError
@@ -137,6 +138,7 @@ def bench(
         source, opened = selected[setting.get("recipe", recipe)]
         varied = [f"{key}={value}" for key, value in setting.items() if key != "recipe"]
         recipes.append(load_recipe(source, values=values, overrides=varied))
+        meet_ranks(recipes[-1], opened)
     if baseline and any(each.bench.request_rate for each in recipes):
         raise InputError(
             "transformers' generate can't take requests as they arrive; leave out the request rate"

@@ -13,6 +13,7 @@ from llmctl.cli.options import (
     ModelOption,
     RecipeOption,
     SetOption,
+    meet_ranks,
     select_recipe,
 )
 from llmctl.recipes.errors import InputError
@@ -62,6 +63,7 @@ def evaluate(
     gates = [Gate.parse(text, eval_metrics(task), [f"--task {task}"]) for text in require or ()]
     files = report_files(report)
     chosen, opened = select_recipe(recipe, engine, model, backend, overrides, extra_options)
+    meet_ranks(chosen, opened)
     data = evaluation.Task.read(task, dataset, samples, max_length or 512)
     result = evaluation.evaluate(data, pipeline.engine_for(chosen, opened), chosen, reference)
     deliver({**result, "gates": [gate.check(result) for gate in gates]}, files, as_json)

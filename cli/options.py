@@ -57,6 +57,16 @@ ExtraOptionsOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+def meet_ranks(recipe: "Recipe", opened: "Engine | None") -> None:
+    """Under torchrun, leave the rest of a command to rank 0, which alone reads input and gives results."""
+    from llmctl import pipeline
+    from llmctl.runtime.parallel.torchrun import World
+
+    if world := World.find():
+        world.require_size(recipe.build.tensor_parallel_size)
+    pipeline.meet_ranks(recipe, opened)
+
+
 def select_recipe(
     recipe: str | None = None,
     engine: Path | None = None,

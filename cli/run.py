@@ -102,6 +102,7 @@ def run(
     names = [field.name for field in dataclasses.fields(SamplingParams)]
     params = SamplingParams(**{name: flags[name] for name in names if flags.get(name) is not None})
     chosen, opened = options.select_recipe(recipe, engine, model, backend, overrides, extra_options)
+    options.meet_ranks(chosen, opened)
     if beam_width > chosen.build.max_beam_width:
         raise InputError(
             f"--beam-width is {beam_width}, but build.max_beam_width is {chosen.build.max_beam_width}; "

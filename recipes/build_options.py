@@ -47,8 +47,8 @@ class BuildConfig(Section):
     """The widest beam search that a request may ask for."""
     tokens_per_block: Literal[16, 32, 64, 128, 256] = 64
     """The size of a cache block."""
-    tensor_parallel_size: Literal[1] = 1
-    """Tensor parallelism is not supported yet."""
+    tensor_parallel_size: PositiveInt = 1
+    """How many ranks the model is split among: one for each GPU, or processes on a CPU."""
     enable_lora: bool = False
     """Compile plans that take LoRA adapters, and prepare for adapters at the start. The `torch` back end
     takes them without this."""

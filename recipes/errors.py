@@ -5,6 +5,8 @@ class LlmctlError(Exception):
     """The work failed."""
 
     exit_status = 1
+    shown = False
+    """Whether it has been printed already."""
 
 
 class InputError(LlmctlError, ValueError):

@@ -1,12 +1,13 @@
 """What a checkpoint folder holds, read without importing torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.files import read_json
 from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.parallel.shard import SUMMED, Shard
 from llmctl.runtime.quant_config import declared_formats
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Checkpoint:
     random_seed: int | None
     plugins: tuple[tuple[int, "Plugin"], ...] = ()
     """A user's plugins, each with the layer on whose MLP output it runs."""
+    shard: Shard | None = None
+    """The part that one of several ranks holds. `config` then has that rank's heads and widths."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -48,10 +51,41 @@ class Checkpoint:
         seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
         return cls(folder, config, *declared_formats(folder), random_seed=seed)
 
+    @property
+    def whole_config(self) -> ModelConfig:
+        return self.shard.whole if self.shard else self.config
+
+    @property
+    def plan_prefix(self) -> str:
+        """What the names of this rank's files in an engine's plans/ start with."""
+        return f"rank{self.shard.rank}-" if self.shard else ""
+
+    def for_rank(self, rank: int, size: int) -> "Checkpoint":
+        shard = Shard(rank, size, self.whole_config)
+        return replace(self, config=shard.config, shard=shard)
+
+    def split(self, size: int) -> list["Checkpoint"]:
+        """What each rank holds. A single one has nothing to exchange."""
+        return [self.for_rank(rank, size) for rank in range(size)] if size > 1 else [self]
+
     def parts(self, layer: int, product: str) -> list[Part]:
         """The projections that one of `config.products` stacks."""
-        width, parts = self.config.products[product]
-        return [Part.whole(f"model.layers.{layer}.{name}", size, width) for name, size in parts.items()]
+        width, sizes = self.whole_config.products[product]
+        parts = [Part.whole(f"model.layers.{layer}.{name}", size, width) for name, size in sizes.items()]
+        if self.shard is None:
+            return parts
+        own_width, own_sizes = self.config.products[product]
+        if product in SUMMED:
+            return [part._replace(columns=self.shard.block(own_width, width)) for part in parts]
+        return [
+            part._replace(rows=self.shard.block(own, part.shape[0]))
+            for part, own in zip(parts, own_sizes.values(), strict=True)
+        ]
+
+    def vocabulary_part(self, name: str) -> Part:
+        """The embedding or the head."""
+        part = Part.whole(name, self.config.vocab_size, self.config.hidden_size)
+        return part._replace(rows=self.shard.tokens(self.shard.rank)) if self.shard else part
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, each of which exists."""

@@ -20,6 +20,11 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
 
 
+def device_identity(device: torch.device) -> str:
+    """The same in all processes that use this very device."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else platform.node()
+
+
 def resolve_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
     """The type that a recipe's `dtype` stands for. Most CPUs are far faster in float32."""
     return getattr(torch, name if name != "auto" else config.half_dtype if on_gpu else "float32")

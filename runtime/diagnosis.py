@@ -19,6 +19,8 @@ def describe_engine(folder: Path) -> dict[str, Any]:
     manifest, checkpoint, gpu = engine.manifest, engine.checkpoint, machine.find_gpu()
     choice = choose_backend("auto", manifest.plans, gpu, "auto", engine.rebuild_command)
     plans = [name for name in manifest.files if name.endswith(".plan")]
+    ranks, gpus = manifest.recipe.build.tensor_parallel_size, machine.gpu_count()
+    too_few = {"ranks": f"{ranks} GPUs are needed, and this machine has {gpus}"} if 0 < gpus < ranks else {}
     return {
         "folder": str(engine.folder),
         "format_version": manifest.format_version,
@@ -28,12 +30,13 @@ def describe_engine(folder: Path) -> dict[str, Any]:
         "quantization": {"algo": checkpoint.algo, "kv_cache": checkpoint.kv_cache},
         "calibration": manifest.calibration,
         "build": manifest.recipe.build.to_dict(),
-        "plans": manifest.plans and {"count": len(plans), **manifest.plans.model_dump()},
+        "plans": manifest.plans and {"count": len(plans), "ranks": ranks, **manifest.plans.model_dump()},
         "versions": manifest.versions,
         "files": {"verified": len(manifest.files), "bytes": sum(f.size for f in manifest.files.values())},
         "here": {
             "auto": f"{choice.backend}, because {choice.reason}",
             "tensorrt": obstacle(manifest.plans, gpu, "auto", engine.rebuild_command) or "can run",
+            **too_few,
         },
     }
 

@@ -10,15 +10,20 @@ from typing import TYPE_CHECKING
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime import machine
-from llmctl.runtime.backends.choice import choose_backend
+from llmctl.runtime.backends.choice import Choice, choose_backend
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.limits import Limits
 from llmctl.runtime.manifest import CHECKPOINT, PLANS, Manifest
+from llmctl.runtime.parallel.launch import start_ranks
+from llmctl.runtime.parallel.team import ALONE, Team
 from llmctl.runtime.store import file_digest
 from llmctl.runtime.user_plugins import with_plugins
 
 if TYPE_CHECKING:
+    from llmctl.runtime.cache.memory import MemoryPlan
     from llmctl.runtime.executor.executor import Executor
+    from llmctl.runtime.executor.runner import Runner
+    from llmctl.runtime.parallel.leader import Leader
 
 logger = logging.getLogger(__name__)
 
@@ -74,23 +79,53 @@ class Engine:
         """Compare the files whose paths start with `under` with their digests."""
         _verify(self.folder, self.manifest, under)
 
-    def start(self, recipe: Recipe | None = None) -> "Executor":
-        """Load the engine. `recipe` may choose the back end and the `runtime` keys, and lower the limits."""
+    def start(self, recipe: Recipe | None = None, ranks: "Leader | None" = None) -> "Executor":
+        """Load the engine. `recipe` may choose the back end and the `runtime` keys, and lower the limits.
+
+        The ranks of a `tensor_parallel_size` above 1 are started or joined, unless they are given.
+        """
         recipe = self._within_limits(recipe or self.recipe)
+        if ranks or recipe.build.tensor_parallel_size > 1:
+            return start_ranks(self, recipe, ranks)
+
+        from llmctl.runtime.executor.executor import Executor
+        from llmctl.runtime.text.tokenizer import load_tokenizer
+
+        tokenizer = load_tokenizer(self.checkpoint.folder, recipe.trust_remote_code)
+        return Executor(*self.load(recipe, ALONE), tokenizer)
+
+    def load(self, recipe: Recipe, team: Team) -> "tuple[Runner, MemoryPlan]":
+        """This rank's part of `start`."""
         checkpoint = with_plugins(self.checkpoint, self.manifest.recipe.build.plugins)
+        checkpoint = checkpoint.split(team.size)[team.rank]
 
         from llmctl.runtime.backends.tensorrt_start import tensorrt_factory
         from llmctl.runtime.device import default_device
-        from llmctl.runtime.executor.start import start_executor
+        from llmctl.runtime.executor.start import start_runner
 
         device, plans = default_device(), self.manifest.plans
         gpu = machine.find_gpu() if device.type == "cuda" else None
-        choice = choose_backend(recipe.backend, plans, gpu, recipe.dtype, self.rebuild_command)
+        choices = team.gather(self._choose_backend(recipe, gpu))
+        choice = next((choice for choice in choices if choice.backend == "torch"), choices[0])
         logger.info("Back end: %s, because %s", choice.backend, choice.reason)
         if choice.backend == "torch" or plans is None or gpu is None:
-            return start_executor(checkpoint, recipe, device=device)
-        factory = tensorrt_factory(self, plans, gpu, may_fall_back=recipe.backend == "auto")
-        return start_executor(checkpoint, recipe.model_copy(update={"dtype": plans.dtype}), factory, device)
+            return start_runner(checkpoint, recipe, None, device, team)
+        factory = tensorrt_factory(self, plans, gpu, may_fall_back=recipe.backend == "auto", team=team)
+        recipe = recipe.model_copy(update={"dtype": plans.dtype})
+        return start_runner(checkpoint, recipe, factory, device, team)
+
+    def _choose_backend(self, recipe: Recipe, gpu: machine.Gpu | None) -> Choice:
+        choice = choose_backend(recipe.backend, self.manifest.plans, gpu, recipe.dtype, self.rebuild_command)
+        asked, built = recipe.build.tensor_parallel_size, self.manifest.recipe.build.tensor_parallel_size
+        if choice.backend == "torch" or asked == built:
+            return choice
+        problem = (
+            f"the plans are for a tensor_parallel_size of {built}, not {asked}; "
+            f"`{self.rebuild_command} --set build.tensor_parallel_size={asked}` rebuilds them"
+        )
+        if recipe.backend == "tensorrt":
+            raise InputError(f"the tensorrt back end can't run: {problem}")
+        return Choice("torch", problem)
 
     def _within_limits(self, recipe: Recipe) -> Recipe:
         config, built = self.checkpoint.config, self.manifest.recipe.build

@@ -28,15 +28,12 @@ class Gpu:
 @cache
 def find_gpu() -> Gpu | None:
     """The first GPU that CUDA shows. The driver answers much sooner than torch loads."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
+    if (driver := _driver()) is None:
         return None
     device, major, minor, release = (ctypes.c_int() for _ in range(4))
     name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
     failed = (
-        driver.cuInit(0)
-        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
@@ -47,6 +44,19 @@ def find_gpu() -> Gpu | None:
         return None
     cuda = f"{release.value // 1000}.{release.value % 1000 // 10}"
     return Gpu(name.value.decode(), f"sm{major.value}{minor.value}", memory.value, cuda)
+
+
+def gpu_count() -> int:
+    driver, count = _driver(), ctypes.c_int()
+    return 0 if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    return None if driver.cuInit(0) else driver
 
 
 def version_of(package: str) -> str | None:

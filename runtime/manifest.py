@@ -13,7 +13,6 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKPOINT = "checkpoint"
 PLANS = "plans"
-PROGRAM = "plans/program.json"
 PROBES = "plans/probes.safetensors"
 
 

@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from llmctl.runtime.limits import Limits
-from llmctl.runtime.manifest import PROGRAM
+from llmctl.runtime.manifest import PLANS
 
+PROGRAM = "program.json"
 TOKEN_IDS = "token_ids"
 SAMPLE_ROWS = "sample_rows"
 EMBEDDING = "embedding"
@@ -62,8 +63,9 @@ class Program(BaseModel):
     takes_adapters: bool = False
 
     @classmethod
-    def read(cls, engine: Path) -> "Program":
-        return cls.model_validate_json((engine / PROGRAM).read_bytes())
+    def read(cls, engine: Path, prefix: str = "") -> "Program":
+        """`prefix` is a rank's `Checkpoint.plan_prefix`."""
+        return cls.model_validate_json((engine / PLANS / f"{prefix}{PROGRAM}").read_bytes())
 
-    def write(self, engine: Path) -> None:
-        (engine / PROGRAM).write_text(self.model_dump_json(indent=1), encoding="utf-8")
+    def write(self, engine: Path, prefix: str = "") -> None:
+        (engine / PLANS / f"{prefix}{PROGRAM}").write_text(self.model_dump_json(indent=1), encoding="utf-8")

@@ -20,6 +20,12 @@ class Setup:
     dtype: torch.dtype
     limits: Limits
     options: RuntimeConfig
+    num_devices: int = 1
+    """That the ranks run on. Those on one machine's CPU share it."""
+
+    @property
+    def num_ranks(self) -> int:
+        return self.checkpoint.shard.size if self.checkpoint.shard else 1
 
 
 class Backend(Protocol):

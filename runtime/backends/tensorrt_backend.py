@@ -9,8 +9,9 @@ import torch
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.base import Setup
 from llmctl.runtime.backends.tensorrt_plugin import step_state
-from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins import lora, paged_attention  # noqa: F401  (Importing them registers them.)
+from llmctl.runtime.plugins.all_reduce import AllReduce
 from llmctl.runtime.plugins.base import PLUGINS, Plugin
 from llmctl.runtime.program import (
     EMBEDDING,
@@ -54,11 +55,7 @@ class TensorRTBackend:
 
     def __init__(self, setup: Setup, program: Program, plans: PlanRunner, *, pad: bool = False) -> None:
         self._program, self._plans, self._pad, self._device = program, plans, pad, setup.device
-        config = setup.checkpoint.config
-        table = open_tensors(setup.checkpoint, setup.device).read(
-            "model.embed_tokens.weight", (config.vocab_size, config.hidden_size)
-        )
-        self._embedding = table.to(setup.dtype, copy=True)
+        self._embedding = WeightReader(setup.checkpoint, setup.dtype, setup.device).embedding().clone()
         # The step's own vectors may be slices of a larger buffer, neither aligned nor long enough.
         self._vectors = {
             name: torch.zeros(program.max_rows, dtype=torch.int32, device=setup.device)
@@ -125,7 +122,7 @@ class TensorRTBackend:
             elif isinstance(step, RunPlugin):
                 x, plugin = values.pop(step.input), self._plugins[step.output.name]
                 out = values[step.output.name] = (
-                    x if isinstance(plugin, lora.Lora) else self._empty(step.output, rows)
+                    x if isinstance(plugin, lora.Lora | AllReduce) else self._empty(step.output, rows)
                 )
                 plugin(x[:rows], state, out[:rows], [values.pop(name)[:rows] for name in step.others])
             else:

@@ -18,6 +18,15 @@ class Headroom:
     free_bytes: int
     """What is left after the activations too."""
 
+    @classmethod
+    def least(cls, rooms: "list[Headroom]") -> "Headroom":
+        """What each of several ranks has at least."""
+        return cls(
+            min(room.total_bytes for room in rooms),
+            max(room.activation_bytes for room in rooms),
+            min(room.free_bytes for room in rooms),
+        )
+
 
 @dataclass(frozen=True)
 class GroupPlan:

@@ -46,6 +46,8 @@ class Executor:
     def __init__(self, runner: Runner, memory_plan: MemoryPlan, tokenizer: Tokenizer | None = None) -> None:
         self.setup, self.memory_plan, self.tokenizer = runner.setup, memory_plan, tokenizer
         self.backend_name, self.device_name = runner.backend.name, device_name(self.setup.device)
+        if self.setup.num_devices > 1:
+            self.device_name = f"{self.setup.num_devices} x {self.device_name}"
         self.cache_dtype = cache_dtype(self.setup)
         self.scheduler, self.stats = Scheduler(self.setup, memory_plan), Stats()
         self.adapters = AdapterLibrary(self.setup.checkpoint, self.setup.options.peft_cache)

@@ -1,6 +1,7 @@
 """From a checkpoint and a recipe to a running executor."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
@@ -8,14 +9,16 @@ from llmctl.recipes.errors import LlmctlError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.backends.base import BackendFactory, Setup
 from llmctl.runtime.backends.torch_backend import TorchBackend
-from llmctl.runtime.cache.memory import MemoryPlan
+from llmctl.runtime.cache.memory import Headroom, MemoryPlan
 from llmctl.runtime.cache.tensors import cache_dtype
 from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.device import default_device, device_name, require_fp8, resolve_dtype
+from llmctl.runtime.device import default_device, device_identity, device_name, require_fp8, resolve_dtype
 from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.limits import Limits
+from llmctl.runtime.parallel.backend import with_whole_vocabulary
+from llmctl.runtime.parallel.team import ALONE, Team
 from llmctl.runtime.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -27,32 +30,49 @@ def start_executor(
     make_backend: BackendFactory | None = None,
     device: torch.device | None = None,
 ) -> Executor:
-    """Load the model, size the cache, and warm up. By default with `torch`, on the GPU if there is one."""
-    device = device or default_device()
+    """In this process alone. By default with `torch`, on the GPU if there is one."""
+    tokenizer = load_tokenizer(checkpoint.folder, recipe.trust_remote_code)
+    return Executor(*start_runner(checkpoint, recipe, make_backend, device or default_device()), tokenizer)
+
+
+def start_runner(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    make_backend: BackendFactory | None,
+    device: torch.device,
+    team: Team = ALONE,
+) -> tuple[Runner, MemoryPlan]:
+    """Load the model, size the cache, and warm up.
+
+    The steps that warm up and are captured follow from the recipe, so a team's ranks run the same ones.
+    """
+    devices = team.gather(device_identity(device))
     dtype = resolve_dtype(recipe.dtype, checkpoint.config, device.type == "cuda")
     limits = Limits.resolve(checkpoint.config, recipe.build, recipe.runtime)
-    setup = Setup(checkpoint, device, dtype, limits, recipe.runtime.model_copy(deep=True))
+    setup = Setup(checkpoint, device, dtype, limits, recipe.runtime.model_copy(deep=True), len(set(devices)))
     if recipe.build.enable_lora:
         setup.options.max_loras = setup.options.loras_a_step
     if checkpoint.algo == "fp8" or cache_dtype(setup) == FP8:
         require_fp8(device)
     for key, reason in setup.options.idle_keys(device.type == "cuda").items():
         logger.warning("runtime.%s has no effect: %s", key, reason)
-    tokenizer = load_tokenizer(checkpoint.folder, recipe.trust_remote_code)
     remedy = "the weights do not fit; quantize the model, or free the card"
     try:
-        backend = (make_backend or TorchBackend)(setup)
+        backend = with_whole_vocabulary((make_backend or TorchBackend)(setup), setup)
         if setup.options.torch_compile and backend.name != TorchBackend.name:
             logger.warning("runtime.torch_compile has no effect on the %s back end", backend.name)
         remedy = "lower runtime.max_num_tokens or runtime.max_batch_size"
         runner = _runner_type(device)(setup, backend)
-        plan = MemoryPlan.make(setup, backend.weight_bytes, runner.headroom())
-        logger.info("Memory plan: %s", plan)
+        weight_bytes = max(team.gather(backend.weight_bytes))  # Also keeps a rank from measuring too early.
+        room = runner.headroom()
+        room = replace(room, free_bytes=room.free_bytes // devices.count(devices[team.rank]))
+        plan = MemoryPlan.make(setup, weight_bytes, Headroom.least(team.gather(room)))
+        logger.info("Memory plan%s: %s", f" of each of {team.size} ranks" if team.size > 1 else "", plan)
         remedy = "lower runtime.kv_cache_config.free_gpu_memory_fraction"
         runner.allocate(plan)
     except torch.OutOfMemoryError as error:
         raise LlmctlError(f"the {device_name(device)} ran out of memory: {remedy}") from error
-    return Executor(runner, plan, tokenizer)
+    return runner, plan
 
 
 def _runner_type(device: torch.device) -> type[Runner]:

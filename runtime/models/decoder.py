@@ -47,6 +47,8 @@ class Ops(Protocol[Value]):
 def decode(ops: Ops[Value], model: Model) -> Value:
     """The logits of the step's sampled rows."""
     x, residual = None, ops.embed(model.embedding)
+    if model.all_reduce:
+        residual = ops.plugin(model.all_reduce, residual)
     for depth, layer in enumerate(model.layers, start=1):
         x, residual = ops.add_norm(x, residual, layer.attention_norm, layer.qkv.input_scale)
         x = ops.plugin(layer.attention, _product(ops, x, layer, "qkv"))

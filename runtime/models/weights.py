@@ -9,6 +9,9 @@ import torch
 from llmctl.runtime.checkpoint import Checkpoint, Part
 from llmctl.runtime.models.linear import Linear, read_linear
 from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.parallel.group import require_alive
+from llmctl.runtime.parallel.shard import ALIGNMENT
+from llmctl.runtime.plugins.all_reduce import AllReduce
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 
@@ -46,6 +49,8 @@ class Model:
     layers: Iterable[Layer]
     final_norm: Norm
     head: Linear
+    all_reduce: Plugin | None = None
+    """Sums the ranks' embeddings."""
 
 
 class WeightReader:
@@ -54,17 +59,25 @@ class WeightReader:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
         self._checkpoint, self._config, self._dtype = checkpoint, checkpoint.config, dtype
         self._tensors = open_tensors(checkpoint, device)
+        self._all_reduce = AllReduce() if checkpoint.shard else None
 
     def model(self) -> Model:
         """The whole model. Its `layers` are read as they are iterated, once."""
-        config = self._config
-        shape = (config.vocab_size, config.hidden_size)
-        embedding = self._tensors.read("model.embed_tokens.weight", shape).to(self._dtype)
+        config, embedding = self._config, self.embedding()
         if config.tied_embeddings:
             head = Linear("lm_head", embedding)
         else:
-            head = self._linear("lm_head", [Part.whole("lm_head", *shape)], biased=False)
-        return Model(config.num_layers, embedding, self._layers(), self._norm("model.norm"), head)
+            head = self._linear("lm_head", [self._checkpoint.vocabulary_part("lm_head")], biased=False)
+        norm = self._norm("model.norm")
+        return Model(config.num_layers, embedding, self._layers(), norm, head, self._all_reduce)
+
+    def embedding(self) -> torch.Tensor:
+        """A rank's rows are followed by zeros, which stand for the other ranks' tokens."""
+        part = self._checkpoint.vocabulary_part("model.embed_tokens")
+        table = self._tensors.read(f"{part.name}.weight", part.shape, (part.rows,)).to(self._dtype)
+        if self._checkpoint.shard is None:
+            return table
+        return torch.cat([table, table.new_zeros((ALIGNMENT - len(table) % ALIGNMENT, table.shape[1]))])
 
     def constants(self) -> dict[str, torch.Tensor]:
         """The weights that plugins read, by the names in their `state`."""
@@ -81,6 +94,8 @@ class WeightReader:
         return map(self._layer, range(self._config.num_layers))
 
     def _layer(self, index: int) -> Layer:
+        if self._checkpoint.shard:
+            require_alive()
         config, prefix = self._config, f"model.layers.{index}"
         parts = {name: self._checkpoint.parts(index, name) for name in config.products}
         linears = {
@@ -105,7 +120,7 @@ class WeightReader:
         norms = {role: self._norm(f"{prefix}.{name}", role) for role, name in config.norms}
         extras = tuple(plugin for layer, plugin in self._checkpoint.plugins if layer == index)
         pieces: dict[str, Any] = {**norms, **linears}
-        return Layer(attention=attention, extras=extras, **pieces)
+        return Layer(attention=attention, extras=extras, all_reduce=self._all_reduce, **pieces)
 
     def _norm(self, name: str, role: str = "final_norm") -> Norm:
         """A model that scales its embeddings is run with the whole residual stream divided by that scale.
