@@ -79,7 +79,7 @@ class RuntimeConfig(Section):
     disable_overlap_scheduler: bool = False
     """Read each step's tokens before launching the next step."""
     use_cuda_graph: bool = True
-    """On a GPU, replay decode steps as CUDA graphs. This and the next three may be written as a section,
+    """On a GPU, replay small steps as CUDA graphs. This and the next three may be written as a section,
     `cuda_graph_config: {enable_padding, batch_sizes, max_batch_size}`; `null` there means no graphs."""
     cuda_graph_padding_enabled: bool = True
     """Pad a batch up to the next captured size. Without it, other sizes run without a graph."""

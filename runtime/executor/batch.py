@@ -57,11 +57,14 @@ class Inputs:
             torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda) for _ in range(2)
         ]
 
-    def shape_of(self, step: Step) -> Shape:
-        rows, decodes = _rows(step), 0 if step.drafts else int((step.counts == 1).cumprod().sum())
-        logits = step.num_draws + int(step.counts[step.scored].sum())
+    def shape_of(self, step: Step, *, all_spans: bool = False) -> Shape:
+        """With `all_spans`, decodes count as chunks of one row, so that any mix of the two has one shape."""
+        rows, decodes = (
+            _rows(step),
+            0 if all_spans or step.drafts else int((step.counts == 1).cumprod().sum()),
+        )
         spans = int((-(-rows[decodes:] // self.span)).sum())
-        return Shape(int(rows.sum()), logits, decodes, spans, bool(step.drafts), bool(step.adapters))
+        return Shape(int(rows.sum()), step.num_logits, decodes, spans, bool(step.drafts), bool(step.adapters))
 
     def upload(self, step: Step, shape: Shape) -> None:
         """Describe a step on the device, padded to `shape`."""

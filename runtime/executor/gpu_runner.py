@@ -1,4 +1,4 @@
-"""Runs steps on a GPU without waiting for them, replaying decode and draft steps as CUDA graphs."""
+"""Runs steps on a GPU without waiting for them, replaying all but the largest as CUDA graphs."""
 
 import gc
 from types import SimpleNamespace
@@ -16,6 +16,9 @@ from llmctl.runtime.kernels.tuning import LINEAR_TIERS
 from llmctl.runtime.lora.pages import StepAdapters
 from llmctl.runtime.lora.pool import AdapterPool
 
+PROMPT_GRAPH_TOKENS = (16, 64, 128, 256, 384, 512, 768, 1024, 1536)
+"""Steps with prompt tokens are graphs too, while launching their kernels takes longer than running them."""
+PROMPT_GRAPH_SEQUENCES = 128
 GRAPH_BYTES_PER_LAYER = 2**17
 """What the driver keeps for one graph, generously. One with adapters has twice the kernels."""
 
@@ -27,7 +30,6 @@ class GpuRunner(Runner):
         self._sizes = setup.options.graph_batch_sizes(setup.limits.max_batch_size)
         self._drafter = make_drafter(setup.options.speculative_config)
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
-        self._graph_shapes: list[Shape] = []
         self._graph_pool: object = None
         self._expects_adapters = setup.options.expects_adapters and backend.takes_adapters
         # One for the step being read and one for the step after it.
@@ -95,11 +97,6 @@ class GpuRunner(Runner):
             ) from error
         return pool
 
-    def _padded(self, shape: Shape) -> Shape:
-        if not self.setup.options.cuda_graph_padding_enabled or (shape.spans and not shape.trees):
-            return shape
-        return next(filter(shape.fits, self._graph_shapes), shape)
-
     def _forward(self, shape: Shape) -> torch.Tensor:
         if shape not in self._graphs:
             return super()._forward(shape)
@@ -109,6 +106,10 @@ class GpuRunner(Runner):
 
     def _shapes_to_capture(self) -> list[Shape]:
         shapes = [Shape(size, size, size) for size in self._sizes]
+        if self._sizes and self.setup.options.cuda_graph_padding_enabled:
+            for tokens in {min(size, self.setup.limits.max_num_tokens) for size in PROMPT_GRAPH_TOKENS}:
+                count = min(tokens, self._sizes[-1], PROMPT_GRAPH_SEQUENCES)
+                shapes.append(Shape(tokens, count, 0, tokens // self._inputs.span + count))
         if drafter := self._drafter:
             spans = -(-drafter.max_rows // self._inputs.span)
             shapes += [
@@ -128,7 +129,8 @@ class GpuRunner(Runner):
         finally:
             if collecting:
                 gc.enable()
-        self._graph_shapes = sorted(self._graphs)
+        if self.setup.options.cuda_graph_padding_enabled:
+            self.padded_shapes = sorted(self._graphs)
 
     def _capture(self, shape: Shape) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
         self._inputs.upload(self._draft_step() if shape.trees else self._step_of(1), shape)

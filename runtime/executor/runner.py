@@ -38,6 +38,8 @@ class Runner:
         self._inputs, self._constants, self._cache = Inputs(setup), constant_state(setup), CacheTensors(setup)
         self._pool: AdapterPool | None = None
         self._pool_ranks = 0
+        self.padded_shapes: list[Shape] = []
+        """A step is padded to the first of these that it fits."""
 
     def headroom(self) -> Headroom:
         """The cache may use a quarter of the free memory, which other programs share."""
@@ -66,7 +68,7 @@ class Runner:
             pool = self._pool or self._open_pool()
             for adapter, rows in step.adapters.loads:
                 pool.load(adapter, rows)
-        shape, count = self._padded(self._inputs.shape_of(step)), step.num_draws
+        shape, count = self._shape_for(step), step.num_draws
         self._cache.move(step.transfers)
         self._inputs.upload(step, shape)
         logits = self._forward(shape)
@@ -74,14 +76,16 @@ class Runner:
             step.edits.apply(logits)
         draws = self._inputs.draws[:count]
         draws.copy_(sample(logits[:count], self._inputs.settings(shape)[:count]))
-        return draws, logits if step.reads_logits else None
+        return draws, logits[: step.num_logits] if step.reads_logits else None
 
     def _open_pool(self) -> AdapterPool:
         self._pool = AdapterPool(self.setup, self._pool_ranks)
         return self._pool
 
-    def _padded(self, shape: Shape) -> Shape:
-        return shape
+    def _shape_for(self, step: Step) -> Shape:
+        shape = self._inputs.shape_of(step)
+        wanted = self._inputs.shape_of(step, all_spans=True) if shape.spans else shape
+        return next(filter(wanted.fits, self.padded_shapes), shape)
 
     def _forward(self, shape: Shape) -> torch.Tensor:
         state = self._constants | self._cache.state | self._inputs.state(shape)

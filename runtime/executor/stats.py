@@ -22,7 +22,7 @@ class Stats:
         ends = step.starts + step.counts
         self.steps += 1
         self.tokens += len(step.token_ids) + step.num_drafted
-        self.sampled_rows += step.num_draws + int(step.counts[step.scored].sum())
+        self.sampled_rows += step.num_logits
         self.attended_pairs += int(step.counts @ (step.starts + ends + 1)) // 2
         self.cache_tokens_read += int(ends.sum())
 

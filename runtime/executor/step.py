@@ -45,3 +45,7 @@ class Step:
     @property
     def num_draws(self) -> int:
         return len(self.seats) + self.num_drafted
+
+    @property
+    def num_logits(self) -> int:
+        return self.num_draws + int(self.counts[self.scored].sum())

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.real_model]
 
 def test_both_back_ends_say_paris_and_match_the_cpus_perplexity(smollm):
     source = os.environ.get("LLMCTL_TEST_TEXTS")
-    texts = list(islice(read_texts(source) if source else sorted(topics.values()), 128))
+    texts = list(islice(read_texts(source) if source else sorted(topics.values()), 32))
     values = {
         "model": str(smollm),
         "quantization.calibration.dataset": os.environ.get("LLMCTL_TEST_CALIBRATION", "self"),

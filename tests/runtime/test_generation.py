@@ -100,13 +100,20 @@ def test_a_stop_string_is_found_across_tokens(executor):
 
 @pytest.mark.parametrize("speculation", [None, {"decoding_type": "Lookahead"}])
 def test_padding_rows_change_nothing(speculation, executor, tiny_llama, monkeypatch):
-    expected = tokens_of(generate(executor, PROMPTS, max_tokens=9))
-    graphs = [Shape(8, 8, 8), Shape(100, 90, 0, 8, trees=True)]
-    monkeypatch.setattr(Runner, "_padded", lambda self, shape: next(filter(shape.fits, graphs), shape))
-    padded = start(
-        tiny_llama, device=CPU, build={"max_batch_size": 8}, runtime={"speculative_config": speculation}
-    )
-    assert tokens_of(generate(padded, PROMPTS, max_tokens=9)) == expected
+    """Prompts are split over steps, so that decodes and scored rows share padded steps with them."""
+    params, used = {"max_tokens": 9, "prompt_logprobs": True}, set()
+    expected = generate(executor, PROMPTS, **params)
+    build = {"max_batch_size": 8, "max_num_tokens": 64}
+    padded = start(tiny_llama, device=CPU, build=build, runtime={"speculative_config": speculation})
+    runner, forward = padded._runner, Runner._forward
+    runner.padded_shapes = [Shape(8, 8, 8), Shape(64, 70, 0, 8), Shape(64, 70, 0, 8, trees=True)]
+    monkeypatch.setattr(Runner, "_forward", lambda self, shape: used.add(shape) or forward(self, shape))
+    got = generate(padded, PROMPTS, **params)
+    assert tokens_of(got) == tokens_of(expected)
+    for one, other in zip(got, expected, strict=True):
+        assert one.prompt_logprobs == pytest.approx(other.prompt_logprobs, abs=1e-4)
+    assert len(used) >= 2
+    assert used <= set(runner.padded_shapes)
 
 
 def test_torch_compile_agrees_with_eager(executor, tiny_llama):
