@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from llmctl.bench.workload import Workload
 from llmctl.recipes.errors import LlmctlError
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.fp8 import FP8, widen
+from llmctl.runtime.checkpoint import Checkpoint, Part
 from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.models.linear import read_linear
 from llmctl.runtime.models.tensors import open_tensors
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ ENOUGH_SECONDS = 10.0
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
-    """The checkpoint as an unquantized model. `from_pretrained` would ignore an FP8 export's scales."""
+    """The checkpoint as an unquantized model. `from_pretrained` ignores scales or needs other packages."""
     config = AutoConfig.from_pretrained(checkpoint.folder)
     if hasattr(config, "quantization_config"):
         del config.quantization_config
@@ -32,8 +32,13 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     tensors = open_tensors(checkpoint, device)
     for name, parameter in model.requires_grad_(False).named_parameters():
-        stored = tensors.read(name, tuple(parameter.shape))
-        parameter.copy_(widen(stored) * tensors.scale(f"{name}_scale") if stored.dtype == FP8 else stored)
+        if name.endswith(("_proj.weight", "lm_head.weight")):
+            part = Part.whole(name.removesuffix(".weight"), *parameter.shape)
+            parameter.copy_(
+                read_linear(checkpoint, tensors, name, [part], torch.float32, biased=False).dense()
+            )
+        else:
+            parameter.copy_(tensors.read(name, tuple(parameter.shape)))
     model.generation_config = GenerationConfig(
         pad_token_id=0
     )  # No EOS, and none of the model's own sampling.

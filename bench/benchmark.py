@@ -96,7 +96,10 @@ def _ceiling(executor: Executor, workload: Workload, run: Run, steps: int, reach
     batch = min(setup.limits.max_batch_size, workload.config.concurrency or len(workload))
     outputs = workload.output_lengths
     fewest_steps = min(steps, max(math.ceil(sum(outputs) / batch), *outputs))
-    formats = Formats(setup.checkpoint.algo == "fp8", setup.dtype.itemsize, executor.cache_dtype.itemsize)
+    algo, storage, group = setup.checkpoint.algo, setup.checkpoint.storage, None
+    if storage and algo.startswith("int4"):
+        group = storage.group_size or setup.checkpoint.config.hidden_size
+    formats = Formats(algo == "fp8", setup.dtype.itemsize, executor.cache_dtype.itemsize, group)
     work = count_work(setup.checkpoint.whole_config, formats, lengths, fewest_steps)
     rates = rates_of(setup.device, setup.dtype).times(setup.num_devices)
     ceiling = work.output_tokens / work.seconds(rates)

@@ -39,8 +39,17 @@ KNOWN_RATES = {
 class Formats:
     fp8_weights: bool
     plain_bytes: int
-    """The size of an activation, and of a weight that is not FP8."""
+    """The size of an activation, and of an unquantized weight."""
     cache_bytes: int
+    int4_group: int | None = None
+    """If the layers' weights are INT4, how many share a 16-bit scale."""
+
+    @property
+    def weight_bytes(self) -> float:
+        """The least that one of the layers' weights takes."""
+        if self.int4_group:
+            return 0.5 + 2 / self.int4_group
+        return 1 if self.fp8_weights else self.plain_bytes
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,7 @@ def count_work(model: ModelConfig, formats: Formats, lengths: np.ndarray, steps:
         before, prompt, whole = (_pairs(size, window or math.inf) for size in (cached, inputs, ends))
         prompt_pairs += layers * (prompt - before)
         output_pairs += layers * (whole - prompt)
-    layer_bytes = layer_weights * (1 if formats.fp8_weights else formats.plain_bytes)
+    layer_bytes = layer_weights * formats.weight_bytes
     return Work(
         output_tokens=int(outputs.sum()),
         fp8_flops=layer_flops if formats.fp8_weights else 0.0,

@@ -53,7 +53,11 @@ def number(value: float | None) -> str:
 
 
 def _subject(report: Report) -> list[list[str]]:
-    weights = "FP8" if report["quantization"] == "fp8" else report["dtype"]
+    weights = (
+        report["dtype"]
+        if report["quantization"] == "none"
+        else report["quantization"].upper().replace("_", " ")
+    )
     cache = "FP8" if report["cache_dtype"].startswith("float8") else report["cache_dtype"]
     ranks = report.get("tensor_parallel_size", 1)
     return [

@@ -3,7 +3,10 @@
 import torch
 
 from llmctl.builder.graph import Graph, Value
-from llmctl.runtime.fp8 import FP8
+from llmctl.builder.int4 import int4_product
+from llmctl.runtime.fp8 import FP8, FP8_MAX
+from llmctl.runtime.models.channels import LEAST_PEAK, ChannelLinear
+from llmctl.runtime.models.int4 import Int4Linear
 from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.program import EMBEDDING, TOKEN_IDS
@@ -77,11 +80,39 @@ class DenseOps:
         return self.narrow(gated, gate_up.width // 2, scale)
 
     def product(self, x: str, linear: Linear) -> str:
-        graph, weight = self.graph, self._matrix(linear.weight)
-        if linear.input_scale is not None:
-            x, weight = self.dequantize(x, linear.input_scale), self.dequantize(weight, linear.weight_scale)
-        y = graph.node("Gemm", x, weight, transB=1)
+        graph = self.graph
+        if isinstance(linear, Int4Linear):
+            y = int4_product(graph, x, linear)
+        elif isinstance(linear, ChannelLinear):
+            y = self._channel_product(x, linear)
+        else:
+            weight = self._matrix(linear.weight)
+            if linear.input_scale is not None:
+                x, weight = (
+                    self.dequantize(x, linear.input_scale),
+                    self.dequantize(weight, linear.weight_scale),
+                )
+            y = graph.node("Gemm", x, weight, transB=1)
         return y if linear.bias is None else graph.node("Add", y, graph.weight(linear.bias))
+
+    def _channel_product(self, x: str, linear: ChannelLinear) -> str:
+        """A Q/DQ scale must be a constant, so tokens are divided by their peaks around the product."""
+        graph, scale, peaks = self.graph, linear.input_scale or 1 / FP8_MAX, None
+        if not linear.input_scale:
+            wide = graph.cast(x, self.dtype, FLOAT)
+            peaks = graph.node("ReduceMax", graph.node("Abs", wide), graph.node("Constant", value_ints=[1]))
+            peaks = graph.node("Max", peaks, graph.scalar(LEAST_PEAK))
+            x = self._quantize(graph.node("Div", wide, peaks), scale)
+        weight = graph.node(
+            "DequantizeLinear", graph.weight(linear.weight), graph.weight(linear.scales), axis=0
+        )
+        y = graph.node("Gemm", self.dequantize(x, scale), graph.cast(weight, FLOAT, self.dtype), transB=1)
+        if peaks is None:
+            return y
+        return graph.cast(graph.node("Mul", graph.cast(y, self.dtype, FLOAT), peaks), FLOAT, self.dtype)
+
+    def _quantize(self, wide: str, scale: float) -> str:
+        return self.graph.node("QuantizeLinear", wide, self.graph.scalar(scale), self.graph.scalar(0, FP8))
 
     def dequantize(self, x: str, scale: float) -> str:
         """TensorRT folds this into an FP8 product. The cast sets that product's output type, at no cost."""
@@ -94,9 +125,7 @@ class DenseOps:
         graph = self.graph
         if scale is None:
             return self.give(graph.cast(wide, FLOAT, self.dtype), width, self.dtype)
-        return self.give(
-            graph.node("QuantizeLinear", wide, graph.scalar(scale), graph.scalar(0, FP8)), width, FP8
-        )
+        return self.give(self._quantize(wide, scale), width, FP8)
 
     def _matrix(self, tensor: torch.Tensor) -> str:
         if tensor is not self._table:

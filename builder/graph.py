@@ -45,6 +45,7 @@ class Graph:
         self.inputs: dict[str, tuple[torch.dtype, Shape]] = {}
         self.outputs: dict[str, tuple[torch.dtype, Shape]] = {}
         self.weights: dict[str, torch.Tensor] = {}
+        self._int4: set[str] = set()
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
         """Add an operator with one output, and return that output's name."""
@@ -62,6 +63,12 @@ class Graph:
     def weight(self, tensor: torch.Tensor) -> str:
         name = f"weight_{len(self.weights)}"
         self.weights[name] = tensor.contiguous()
+        return name
+
+    def int4_weight(self, codes: torch.Tensor) -> str:
+        """A matrix of `codes - 8`. ONNX holds two neighbours in a byte, the first in its low half."""
+        name = self.weight((codes[:, 0::2] | codes[:, 1::2] << 4) ^ 0x88)
+        self._int4.add(name)
         return name
 
     def scalar(self, value: float, dtype: torch.dtype = torch.float32) -> str:
@@ -82,7 +89,12 @@ class Graph:
         left_out = {} if with_large_weights else self.large_weights()
         initializers = []
         for name, tensor in self.weights.items():
-            proto = TensorProto(name=name, data_type=ONNX_TYPES[tensor.dtype], dims=tensor.shape)
+            if name in self._int4:
+                proto = TensorProto(
+                    name=name, data_type=TensorProto.INT4, dims=(len(tensor), 2 * tensor.shape[1])
+                )
+            else:
+                proto = TensorProto(name=name, data_type=ONNX_TYPES[tensor.dtype], dims=tensor.shape)
             if name not in left_out:
                 proto.raw_data = tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
             initializers.append(proto)

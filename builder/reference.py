@@ -10,7 +10,9 @@ from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.fp8 import FP8, widen
 from llmctl.runtime.limits import Limits
+from llmctl.runtime.models.channels import ChannelLinear, quantize_tokens
 from llmctl.runtime.models.decoder import decode
+from llmctl.runtime.models.int4 import Int4Linear
 from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.probes import Probes, logit_error, probe_setup
@@ -37,10 +39,18 @@ class TwinOps(PlainOps):
         self._generator = torch.Generator().manual_seed(0)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+        scale: torch.Tensor | float = linear.scale
+        if isinstance(linear, ChannelLinear):
+            x, token_scales = (x, linear.input_scale) if linear.input_scale else quantize_tokens(x)
+            scale = token_scales * linear.scales
         # A few rows of the weight at a time, so that their float32 copy never leaves the CPU's cache.
         x, rows = widen(x), max(1, VALUES_AT_ONCE // x.shape[1])
-        parts = self._pool.map(lambda part: _float32(part) @ x.T, linear.weight.split(rows))
-        y = torch.cat(list(parts)).T * linear.scale
+        if isinstance(linear, Int4Linear):
+            strips = (linear.rows(slice(at, at + rows)) for at in range(0, linear.width, rows))
+            parts = self._pool.map(lambda part: part.dense() @ x.T, strips)
+        else:
+            parts = self._pool.map(lambda part: _float32(part) @ x.T, linear.weight.split(rows))
+        y = torch.cat(list(parts)).T * scale
         y = (y if linear.bias is None else y + linear.bias).to(self.dtype).contiguous()
         twin = y[len(y) // 2 :]
         twin.copy_(twin * (1 + NOISE * torch.randn(twin.shape, generator=self._generator)))

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from llmctl.quant import modelopt_steps
-from llmctl.quant.checkpoints import AUTO_SAMPLES
+from llmctl.quant.checkpoints import group_size, sample_count
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
 from llmctl.quant.samples import dataset_samples, own_samples
@@ -18,6 +18,7 @@ from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.corpus import HubUnreachableError
 from llmctl.runtime.device import default_device, require_fp8
 from llmctl.runtime.files import read_json
+from llmctl.runtime.formats.frames import write_frames
 from llmctl.runtime.models.config import ModelConfig
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
@@ -30,7 +31,9 @@ HELD_OUT = {"cpu": 4, "cuda": 16}
 def calibrate(recipe: Recipe, source: Checkpoint, folder: Path) -> None:
     """Write the quantized weights, their config and calibration.json into a folder."""
     device = default_device()
-    require_fp8(device)
+    assert recipe.quantization
+    if "fp8" in (recipe.quantization.algo, recipe.quantization.kv_cache):
+        require_fp8(device)
     try:
         _calibrate(recipe, source, folder, device)
     except torch.OutOfMemoryError as error:
@@ -43,7 +46,7 @@ def calibrate(recipe: Recipe, source: Checkpoint, folder: Path) -> None:
 def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.device) -> None:
     assert recipe.quantization
     wanted, config = recipe.quantization.calibration, source.config
-    count = AUTO_SAMPLES[device.type] if wanted.samples == "auto" else wanted.samples
+    algo, count = recipe.quantization.algo, sample_count(recipe.quantization, device.type)
     extra, length = HELD_OUT[device.type], min(wanted.max_seq_len, config.max_positions - 1)
     tokenizer = load_tokenizer(source.folder, recipe.trust_remote_code)
     texts = _read_dataset(wanted, tokenizer, count + extra, length)
@@ -62,8 +65,11 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
 
     before = model_perplexity(model, held_out)
     logger.info("Calibrating on %d samples of %s (%s)", len(samples), dataset, device.type)
-    modelopt_steps.measure_ranges(model, recipe.quantization.algo, recipe.quantization.kv_cache, samples)
+    size = group_size(recipe.quantization, config) if algo == "int4_awq" else None
+    modelopt_steps.measure_ranges(model, algo, recipe.quantization.kv_cache, samples, size)
     modelopt_steps.export(model, _stored_dtype(source), folder)
+    if algo == "int4_awq":
+        write_frames(source, Checkpoint.open(folder))
     del model
     gc.collect()
     torch.cuda.empty_cache()

@@ -11,6 +11,8 @@ from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime import hub, machine, store
 from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.corpus import check_local, local_path, text_of
+from llmctl.runtime.formats.modelopt import ALGO_NAMES
+from llmctl.runtime.models.config import ModelConfig
 from llmctl.runtime.quant_config import QUANT_CONFIG
 
 logger = logging.getLogger(__name__)
@@ -40,13 +42,33 @@ def used_as_it_is(recipe: Recipe, source: Path) -> bool:
     return True
 
 
+def sample_count(wanted: QuantizationConfig, device: str) -> int:
+    """AWQ multiplies each sample a dozen times, and its means need less text than maxima do."""
+    if wanted.calibration.samples != "auto":
+        return wanted.calibration.samples
+    return AUTO_SAMPLES[device] // (4 if wanted.algo == "int4_awq" else 1)
+
+
+def group_size(wanted: QuantizationConfig, model: ModelConfig) -> int:
+    """ModelOpt exports only whole groups."""
+    widths = sorted({width for width, _ in model.products.values()})
+    fitting = [size for size in (128, 64, 32) if not any(width % size for width in widths)]
+    if fitting and wanted.group_size in ("auto", *fitting):
+        return fitting[0] if wanted.group_size == "auto" else wanted.group_size
+    size = 32 if wanted.group_size == "auto" else wanted.group_size
+    raise InputError(
+        f"quantization.group_size: groups of {size} don't divide this model's widths "
+        f"({', '.join(map(str, widths))}); use {fitting[0] if fitting else 'algo: fp8'}"
+    )
+
+
 def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
     """All that shapes what `quantize` writes."""
     pretrained, wanted = recipe.weights == "pretrained", recipe.quantization
     key = {
         "model": hub.fingerprint(hub.model_files(source, weights=pretrained)),
         "weights": recipe.weights,
-        "formats": wanted and [wanted.algo, wanted.kv_cache],
+        "formats": wanted and [wanted.algo, wanted.kv_cache, wanted.group_size],
     }
     if not (pretrained and wanted):
         return key
@@ -74,18 +96,16 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
     with store.staged_folder(output) as staged:
         if not pretrained:
             _copy(hub.model_files(source, weights=False), staged)
-            _declare_random(recipe.quantization, staged)
+            _declare_random(recipe.quantization, source, staged)
         elif used_as_it_is(recipe, source):
             _copy(hub.model_files(source), staged)
         else:
             assert recipe.quantization
             wanted = recipe.quantization.calibration
             if wanted.dataset != "self":
-                check_local(
-                    wanted.dataset,
-                    text_of,
-                    AUTO_SAMPLES["cuda"] if wanted.samples == "auto" else wanted.samples,
-                )
+                check_local(wanted.dataset, text_of, sample_count(recipe.quantization, "cuda"))
+            if recipe.quantization.algo == "int4_awq":
+                group_size(recipe.quantization, ModelConfig.from_folder(source))
 
             from llmctl.quant.calibration import calibrate
 
@@ -100,9 +120,11 @@ def _copy(files: list[Path], folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
-def _declare_random(wanted: QuantizationConfig | None, folder: Path) -> None:
+def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:
     (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0}))
     if wanted:
         formats = {"quant_algo": wanted.algo, "kv_cache_quant_algo": wanted.kv_cache}
-        declared = {key: None if name == "none" else name.upper() for key, name in formats.items()}
+        declared: dict[str, Any] = {key: ALGO_NAMES.get(name) for key, name in formats.items()}
+        if wanted.algo == "int4_awq":
+            declared["group_size"] = group_size(wanted, ModelConfig.from_folder(source))
         (folder / QUANT_CONFIG).write_text(json.dumps({"quantization": declared}, indent=2))

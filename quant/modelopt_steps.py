@@ -1,6 +1,7 @@
 """The calls into ModelOpt: measuring ranges, exporting, and its own simulation of an export."""
 
 import contextlib
+import copy
 import io
 import itertools
 import logging
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.fp8 import FP8_MAX
 from llmctl.runtime.progress import progress
@@ -49,8 +51,13 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
         ).eval()
 
 
-def measure_ranges(model: Any, algo: str, kv_cache: str, samples: Sequence[Sequence[int]]) -> None:
-    """Put ModelOpt's quantizers into the model, each set to the largest magnitude that it meets."""
+def measure_ranges(
+    model: Any, algo: str, kv_cache: str, samples: Sequence[Sequence[int]], group_size: int | None = None
+) -> None:
+    """Put ModelOpt's quantizers into the model, each set to the largest magnitude that it meets.
+
+    AWQ goes through the samples again, to search for the smoothing under which rounding hurts least.
+    """
 
     def run_samples(model: Any) -> None:
         with progress("Calibrating", len(samples)) as advance:
@@ -63,12 +70,16 @@ def measure_ranges(model: Any, algo: str, kv_cache: str, samples: Sequence[Seque
     with _quiet(), torch.no_grad():
         import modelopt.torch.quantization as mtq
 
-        rules = list(mtq.FP8_DEFAULT_CFG["quant_cfg"])
+        preset = mtq.INT4_AWQ_CFG if algo == "int4_awq" else mtq.FP8_DEFAULT_CFG
+        rules = copy.deepcopy(preset["quant_cfg"])
+        for rule in rules:
+            if "block_sizes" in rule.get("cfg", {}):
+                rule["cfg"]["block_sizes"][-1] = group_size
         if algo == "none":
             rules = [{"quantizer_name": "*", "enable": False}]
         if kv_cache == "fp8":
             rules += mtq.FP8_KV_CFG["quant_cfg"]
-        mtq.quantize(model, {"quant_cfg": rules, "algorithm": "max"}, run_samples)
+        mtq.quantize(model, {"quant_cfg": rules, "algorithm": preset["algorithm"]}, run_samples)
 
 
 def export(model: Any, stored_as: torch.dtype, folder: Path) -> None:
@@ -84,11 +95,13 @@ def export(model: Any, stored_as: torch.dtype, folder: Path) -> None:
 
 
 def simulation(original: Path, quantized: Path, device: torch.device | None = None) -> Any:
-    """ModelOpt's own simulation of an export: the original model in float32, under the export's scales.
+    """ModelOpt's own simulation of an FP8 export: the original model in float32, under the export's scales.
 
     It shares no arithmetic with llmctl's runtime, so it is what that is checked against.
     """
     checkpoint = Checkpoint.open(quantized)
+    if checkpoint.algo not in ("none", "fp8"):
+        raise InputError(f"{quantized} is {checkpoint.algo}; only FP8 exports can be simulated")
     model = load_model(original, torch.float32, device or torch.device("cpu"))
     measure_ranges(model, checkpoint.algo, checkpoint.kv_cache, [[0, 1]])
     quantizers = {

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 FILE = "calibration.json"
 LARGE_INCREASE = 10.0
-"""Percent of perplexity. A sound FP8 checkpoint loses a few."""
+"""Percent of perplexity. A sound FP8 checkpoint loses a few, and so does a large model in INT4."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class CalibrationRecord:
         remedy = "calibrate on more text, of the kind that the model will see"
         if wanted.kv_cache == "fp8":
             remedy = f"try quantization.kv_cache: none, since FP8 caches ruin some models, or {remedy}"
+        if wanted.algo == "int4_awq":
+            remedy = f"small models suffer most from INT4: try algo: fp8 or a smaller group_size, or {remedy}"
         limit = wanted.max_perplexity_increase
         if limit is not None and not increase <= limit:
             raise GateError(f"{finding}, but quantization.max_perplexity_increase is {limit:g}%; {remedy}")

@@ -1,8 +1,8 @@
 """The recipe: everything that shapes a checkpoint, an engine and a run."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.build_options import BuildConfig
@@ -11,12 +11,12 @@ from llmctl.recipes.section import Section
 
 
 class CalibrationConfig(Section):
-    """The text on which activation and cache scales are measured."""
+    """The text on which activations are measured."""
 
     dataset: str = "cnn_dailymail"
     """`cnn_dailymail`, a hub set as `NAME[:SUBSET[:SPLIT]]`, a file, a folder, or `self` (own samples)."""
     samples: PositiveInt | Literal["auto"] = "auto"
-    """How many texts. `auto` is 512 on a GPU and 16 on a CPU."""
+    """How many texts. `auto` is 512 on a GPU and 16 on a CPU, and a quarter of that for `int4_awq`."""
     max_seq_len: Annotated[int, Field(ge=2)] = 512
     """Each text is cut to this many tokens."""
     fallback: Literal["self"] | None = None
@@ -26,13 +26,21 @@ class CalibrationConfig(Section):
 class QuantizationConfig(Section):
     """What `quantize` does."""
 
-    algo: Literal["none", "fp8"] = "fp8"
-    """The format of the decoder's weights and of the activations that they multiply."""
+    algo: Literal["none", "fp8", "int4_awq"] = "fp8"
+    """`fp8` narrows the decoder's weights and their inputs; `int4_awq` only the weights."""
+    group_size: Literal["auto", 32, 64, 128] = "auto"
+    """How many INT4 weights share a scale. `auto` is the largest that divides the model's widths."""
     kv_cache: Literal["none", "fp8"] = "none"
     """The format of the cache, with calibrated scales."""
     max_perplexity_increase: NonNegativeFloat | None = None
     """In percent. If the perplexity of held-out text rises by more, the build fails with exit status 3."""
     calibration: CalibrationConfig = Field(default_factory=CalibrationConfig)
+
+    @model_validator(mode="after")
+    def _groups_need_int4(self) -> Self:
+        if self.group_size != "auto" and self.algo != "int4_awq":
+            raise ValueError("group_size is only for algo: int4_awq")
+        return self
 
 
 class Recipe(Section):

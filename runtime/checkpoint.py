@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.files import read_json
+from llmctl.runtime.formats.base import Storage
 from llmctl.runtime.models.config import ModelConfig
 from llmctl.runtime.parallel.shard import SUMMED, Shard
 from llmctl.runtime.quant_config import declared_formats
@@ -36,7 +37,7 @@ class Checkpoint:
     folder: Path
     config: ModelConfig
     algo: str
-    """`none` or `fp8`."""
+    """`none`, `fp8`, `int4_awq` or `int4_gptq`."""
     kv_cache: str
     """`none` or `fp8`."""
     random_seed: int | None
@@ -44,12 +45,15 @@ class Checkpoint:
     """A user's plugins, each with the layer on whose MLP output it runs."""
     shard: Shard | None = None
     """The part that one of several ranks holds. `config` then has that rank's heads and widths."""
+    storage: Storage | None = None
+    """How quantized projections are stored."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         config = ModelConfig.from_folder(folder)
         seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
-        return cls(folder, config, *declared_formats(folder), random_seed=seed)
+        storage, kv_cache = declared_formats(folder)
+        return cls(folder, config, storage.algo if storage else "none", kv_cache, seed, storage=storage)
 
     @property
     def whole_config(self) -> ModelConfig:

@@ -27,7 +27,10 @@ def describe_engine(folder: Path) -> dict[str, Any]:
         "model": manifest.recipe.model,
         "architecture": checkpoint.config.architecture,
         "weights": "pretrained" if checkpoint.random_seed is None else "random",
-        "quantization": {"algo": checkpoint.algo, "kv_cache": checkpoint.kv_cache},
+        "quantization": {
+            **(checkpoint.storage.describe() if checkpoint.storage else {"algo": "none"}),
+            "kv_cache": checkpoint.kv_cache,
+        },
         "calibration": manifest.calibration,
         "build": manifest.recipe.build.to_dict(),
         "plans": manifest.plans and {"count": len(plans), "ranks": ranks, **manifest.plans.model_dump()},

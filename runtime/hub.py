@@ -10,6 +10,7 @@ from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime import store
 from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.deadline import within
+from llmctl.runtime.formats.frames import FRAMES
 from llmctl.runtime.quant_config import QUANT_CONFIG
 from llmctl.runtime.text.tokenizer import TOKENIZER_FILES
 
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 SMALL_FILES = ("config.json", "generation_config.json", QUANT_CONFIG, *TOKENIZER_FILES)
 WEIGHT_FILES = ("model.safetensors.index.json", "model*.safetensors")
-OWN_FILES = (RANDOM_WEIGHTS, "calibration.json")
+OWN_FILES = (RANDOM_WEIGHTS, "calibration.json", FRAMES)
 SECONDS_TO_ANSWER = 8.0
 SECONDS_TO_ANSWER_IF_CACHED = 1.5
 LARGE_FILE_BYTES = 2**24

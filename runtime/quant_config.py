@@ -3,24 +3,35 @@
 from pathlib import Path
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime import formats
 from llmctl.runtime.files import read_json
+from llmctl.runtime.formats.base import Storage
 
 QUANT_CONFIG = "hf_quant_config.json"
 
 
-def declared_formats(folder: Path) -> tuple[str, str]:
-    """The formats of the weights and of the cache."""
+def declared_formats(folder: Path) -> tuple[Storage | None, str]:
+    """How the weights are stored, if they are quantized, and the format of the cache."""
     declared = read_json(folder / QUANT_CONFIG, required=False).get("quantization")
-    if declared is None:
-        declared = read_json(folder / "config.json").get("quantization_config") or {}
-        method = declared.get("quant_method", "modelopt")
-        if method != "modelopt":
-            raise InputError(f"{folder}: {method!r} checkpoints are not supported, only ModelOpt's FP8")
-    scheme = declared.get("kv_cache_scheme") or {}
-    by_scheme = "fp8" if (scheme.get("type"), scheme.get("num_bits")) == ("float", 8) else scheme
-    algo = str(declared.get("quant_algo") or "none").lower()
-    kv_cache = str(declared.get("kv_cache_quant_algo") or by_scheme or "none").lower()
-    for what, name in (("weights", algo), ("cache", kv_cache)):
-        if name not in ("none", "fp8"):
-            raise InputError(f"{folder}: the {what} format {name.upper()} is not supported, only FP8")
-    return algo, kv_cache
+    declared = declared or read_json(folder / "config.json").get("quantization_config") or {}
+    try:
+        storage = formats.of(str(declared.get("quant_method", "modelopt")).lower()).declare(declared)
+        return storage, _cache_format(declared)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from None
+    except (AttributeError, TypeError) as error:
+        raise InputError(f"{folder}: the quantization config is malformed ({error})") from None
+
+
+def _cache_format(declared: dict) -> str:
+    name, scheme = declared.get("kv_cache_quant_algo"), declared.get("kv_cache_scheme")
+    if not name and isinstance(scheme, dict) and scheme:
+        name = f"{'FP' if scheme.get('type') == 'float' else 'INT'}{scheme.get('num_bits')}"
+        if scheme.get("dynamic"):
+            name = f"dynamic {name}"
+        elif scheme.get("strategy", "tensor") != "tensor":
+            name = f"{name} with a scale for each {scheme['strategy']}"
+    name = str(name or scheme or "none")
+    if name.lower() not in ("none", "fp8"):
+        raise InputError(f"the cache format {name} is not supported, only FP8 with one scale a tensor")
+    return name.lower()

@@ -53,6 +53,25 @@ def _to_fp8(folder):
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": formats}))
 
 
+def tiny_int4(folder, family="llama", group_size=32, **overrides):
+    """ModelOpt's INT4 format without its search. It rounds to the nearest, after a random smoothing."""
+    tensors = load_file(tiny_checkpoint(folder, family, **overrides) / "model.safetensors")
+    for name in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+        weight = tensors[f"{name}.weight"]
+        if name.endswith(("o_proj", "down_proj")):
+            tensors[f"{name}.pre_quant_scale"] = torch.rand(weight.shape[1]) + 0.5
+            weight = weight / tensors[f"{name}.pre_quant_scale"]
+        groups = weight.unflatten(1, (-1, group_size))
+        scales = tensors[f"{name}.weight_scale"] = groups.abs().amax(2) / 7
+        codes = (groups / scales[..., None]).round().flatten(1).to(torch.int8).view(torch.uint8)
+        tensors[f"{name}.weight"] = codes[0::2] & 15 | codes[1::2] << 4
+    save_file(tensors, folder / "quantized", {"format": "pt"})
+    (folder / "quantized").replace(folder / "model.safetensors")
+    formats = {"quant_algo": "W4A16_AWQ", "group_size": group_size}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": formats}))
+    return folder
+
+
 def recipe_for(folder, build=None, **options):
     return Recipe.from_dict({"model": str(folder), "build": {**BUILD, **(build or {})}, **options})
 

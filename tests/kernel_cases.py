@@ -1,10 +1,13 @@
 """Random inputs for the kernels, shared by the interpreter's tests, the GPU's, and the tuner."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from llmctl.runtime.decoding.sampler import settings_for
 from llmctl.runtime.fp8 import FP8, narrow
+from llmctl.runtime.models.int4 import Int4Linear
 from llmctl.runtime.plugins.paged_attention import AttentionState
 
 
@@ -17,6 +20,21 @@ def random_tensor(shape, dtype, device, std=1.0):
         torch.randn(shape, device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16) * std
     )
     return narrow(values, 1.0 if dtype == FP8 else None, dtype)
+
+
+def int4_case(width, inputs, group_size, dtype, device, *, shuffled=False, smoothed=False, biased=False):
+    """Random packed weights, and the float32 matrix that they stand for, computed without the packing."""
+    codes = torch.randint(16, (width, inputs), dtype=torch.uint8, device=device)
+    shape = (-(-inputs // group_size), width)
+    scales = ((torch.rand(shape, device=device) + 0.5) / (6 * inputs**0.5)).to(dtype)
+    zeros = torch.randint(16, shape, device=device)
+    group_of = (torch.randperm if shuffled else torch.arange)(inputs, device=device) // group_size
+    smoothing = (torch.rand(inputs, device=device) + 0.5).to(dtype) if smoothed else None
+    bias = torch.randn(width, device=device).to(dtype) if biased else None
+    linear = Int4Linear.pack("", codes, scales, zeros, group_of, dtype)
+    matrix = (codes.float() - zeros.float().T[:, group_of]) * scales.float().T[:, group_of]
+    linear = replace(linear, smoothing=smoothing, bias=bias, gains=(1.0, 1.0))
+    return linear, matrix * smoothing if smoothed else matrix
 
 
 def attention_case(op, decodes, chunks, *, span, page=64, dtype, cache_dtype, device, window=(0, 0)):

@@ -3,12 +3,17 @@
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.kernels import activation, norm, tuning
+from llmctl.runtime.kernels import activation, int4, norm, tuning
+from llmctl.runtime.kernels.common import is_hopper
 from llmctl.runtime.kernels.linear import linear as our_linear
 from llmctl.runtime.kernels.lora import lora
+from llmctl.runtime.kernels.token_scales import quantize_tokens
+from llmctl.runtime.models.channels import ChannelLinear
+from llmctl.runtime.models.int4 import Int4Linear
 from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.lora import Lora, LoraState
@@ -21,8 +26,14 @@ class GpuOps(PlainOps):
         self._scalar = cache(lambda value: torch.tensor(value, dtype=torch.float32, device=device))
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        if linear.input_scale is None or any(size % 16 for size in linear.weight.shape):
+        if isinstance(linear, Int4Linear) and self.dtype != torch.float32:
+            if packed := tuning.int4_tiles(len(x), linear, gated=False):
+                return int4.linear(x, linear, packed)
+            return F.linear(int4.arranged(x, linear), int4.unpacked(linear), linear.bias)
+        if linear.weight.dtype != FP8 or any(size % 16 for size in linear.weight.shape):
             return super().linear(x, linear)
+        if isinstance(linear, ChannelLinear):
+            return self._channel_linear(x, linear)
         if tiles := self._tiles(x, linear, gated=False):
             return our_linear(x, linear.weight, (linear.scale,), self.dtype, tiles)
         scales = self._scalar(linear.input_scale), self._scalar(linear.weight_scale)
@@ -33,7 +44,10 @@ class GpuOps(PlainOps):
         return out if linear.bias is None or fused_bias is not None else out + linear.bias
 
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
-        if scale and not gate_up.gelu and (tiles := self._tiles(x, gate_up, gated=True)):
+        if isinstance(gate_up, Int4Linear) and self.dtype != torch.float32:
+            if not scale and (packed := tuning.int4_tiles(len(x), gate_up, gated=True)):
+                return int4.linear(x, gate_up, packed, gate=True)
+        elif scale and not gate_up.gelu and (tiles := self._tiles(x, gate_up, gated=True)):
             gate_gain, up_gain = gate_up.gains
             scales = gate_up.scale * gate_gain, gate_up.scale * up_gain / scale
             return our_linear(x, gate_up.weight, scales, FP8, tiles)
@@ -45,7 +59,21 @@ class GpuOps(PlainOps):
         lora(adapters, y, y, LoraState(x, *(self.state[name] for name in adapters.state)), beside=ours)
         return y
 
+    def _channel_linear(self, x: torch.Tensor, linear: ChannelLinear) -> torch.Tensor:
+        if linear.input_scale:
+            scales = x.new_full((len(x), 1), linear.input_scale, dtype=torch.float32)
+        else:
+            x, scales = quantize_tokens(x)
+        if self.dtype == torch.bfloat16 and is_hopper(x.device):  # Where every torch scales rows and columns.
+            return torch._scaled_mm(
+                x, linear.weight.T, scales, linear.scales[None], linear.bias, out_dtype=self.dtype
+            )
+        one = self._scalar(1.0)
+        y = torch._scaled_mm(x, linear.weight.T, one, one, out_dtype=torch.float32)
+        y.mul_(scales).mul_(linear.scales)
+        return (y if linear.bias is None else y.add_(linear.bias)).to(self.dtype)
+
     def _tiles(self, x: torch.Tensor, linear: Linear, *, gated: bool) -> tuning.LinearTiles | None:
-        if linear.bias is not None or self.dtype == torch.float32:
+        if isinstance(linear, ChannelLinear) or linear.bias is not None or self.dtype == torch.float32:
             return None
         return tuning.linear_tiles(len(x), linear.weight, gated)

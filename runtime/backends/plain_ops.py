@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from llmctl.runtime.fp8 import narrow, scaled, widen
+from llmctl.runtime.models.channels import ChannelLinear, quantize_tokens
+from llmctl.runtime.models.int4 import Int4Linear
 from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.plugins.base import Plugin
@@ -60,9 +62,15 @@ class PlainOps:
         return self.fused_norm(x, residual, norm.weight, norm.eps, scale)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        if linear.input_scale is None:
+        if isinstance(linear, Int4Linear):
+            return product(x, linear.dense().to(self.dtype), linear.bias)
+        if isinstance(linear, ChannelLinear):
+            x, scales = (x, linear.input_scale) if linear.input_scale else quantize_tokens(x)
+            y = product(widen(x), widen(linear.weight)).mul_(scales).mul_(linear.scales)
+        elif linear.input_scale is None:
             return product(x, linear.weight, linear.bias)
-        y = product(widen(x), widen(linear.weight)).mul_(linear.scale)
+        else:
+            y = product(widen(x), widen(linear.weight)).mul_(linear.scale)
         return (y if linear.bias is None else y + linear.bias).to(self.dtype)
 
     def gate(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:

@@ -1,11 +1,13 @@
 """Kernel settings: measured on an H100 with benchmarks/tune_kernels.py, and modest ones for other GPUs."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels.common import is_hopper, multiprocessors
+from llmctl.runtime.models.int4 import RUN, Int4Linear
 
 MAX_SPLITS = 32
 
@@ -38,6 +40,19 @@ class LinearTiles(NamedTuple):
     """Programs on each multiprocessor."""
 
 
+class Int4Tiles(NamedTuple):
+    rows: int
+    columns: int
+    slices: int
+    """Into how many shares the depth is cut, one for each warp. With 1, the warps share out the tile."""
+    warps: int
+    stages: int
+    ahead: int = 0
+    """The weights of so many inputs are fetched into the L2 cache before the input is ready."""
+    smooths: bool = False
+    """Whether the product multiplies its input by the smoothing itself, which saves a launch."""
+
+
 # Up to so many rows: the tiles for a narrow, a wide and a gated product. None leaves it to cuBLASLt.
 _THIN = LinearTiles(16, 64, 512, 4, 4)
 _LARGE = LinearTiles(128, 256, 128, 8, 4, band=16)
@@ -49,6 +64,22 @@ LINEAR_TIERS = {
     256: (LinearTiles(64, 128, 256, 4, 4, 8), None, _LARGE),
     2**31: (None, None, _LARGE),
 }  # fmt: skip
+
+# The same for INT4 weights, which are unpacked for cuBLAS beyond the last tier. Start-up's steps reach each.
+INT4_TIERS = {
+    2: (Int4Tiles(2, 32, 8, 8, 4, 4096, True), Int4Tiles(2, 16, 4, 4, 4, 4096),
+        Int4Tiles(2, 32, 4, 4, 4, 1024)),
+    8: (Int4Tiles(8, 32, 8, 8, 4, 4096), Int4Tiles(8, 32, 4, 4, 4, 4096), Int4Tiles(8, 64, 4, 4, 3, 1024)),
+    16: (Int4Tiles(16, 32, 8, 8, 3, 4096), Int4Tiles(16, 32, 4, 4, 4, 4096), Int4Tiles(16, 64, 1, 4, 4)),
+    64: (Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(64, 128, 1, 8, 4)),
+    128: (Int4Tiles(64, 64, 1, 4, 4), Int4Tiles(64, 64, 1, 4, 4), Int4Tiles(128, 128, 1, 8, 3)),
+    512: (Int4Tiles(64, 128, 1, 8, 4), Int4Tiles(128, 128, 1, 8, 3), Int4Tiles(128, 128, 1, 8, 3)),
+}  # fmt: skip
+_MODEST_INT4_TIERS = {
+    8: Int4Tiles(8, 32, 4, 4, 3),
+    16: Int4Tiles(16, 32, 4, 4, 3),
+    128: Int4Tiles(64, 64, 1, 4, 3),
+}
 
 
 def decode_tiles(device: torch.device, dtype: torch.dtype, programs: int) -> DecodeTiles:
@@ -72,3 +103,15 @@ def linear_tiles(count: int, weight: torch.Tensor, gated: bool) -> LinearTiles |
         return None
     narrow, wide, fused = next(tiles for rows, tiles in LINEAR_TIERS.items() if count <= rows)
     return fused if gated else narrow if width <= 4096 else wide
+
+
+def int4_tiles(count: int, linear: Int4Linear, gated: bool) -> Int4Tiles | None:
+    if is_hopper(linear.weight.device):
+        kind = 2 if gated or linear.width > 16384 else 0 if linear.width <= 4096 else 1
+        tiles = next((tiles[kind] for rows, tiles in INT4_TIERS.items() if count <= rows), None)
+    else:
+        tiles = next((tiles for rows, tiles in _MODEST_INT4_TIERS.items() if count <= rows), None)
+    if tiles is None or tiles.slices == 1:
+        return tiles
+    slices = math.gcd(tiles.slices, linear.weight.shape[1] // RUN)  # Each takes whole spans.
+    return tiles._replace(slices=slices, warps=slices)

@@ -112,8 +112,8 @@ class WeightReader:
             q_gain=q_gain,
             k_gain=k_gain,
             v_gain=v_gain,
-            k_scale=self._cache_scale(f"{prefix}.self_attn.k_proj.k_scale"),
-            v_scale=self._cache_scale(f"{prefix}.self_attn.v_proj.v_scale"),
+            k_scale=self._cache_scale(prefix, "k"),
+            v_scale=self._cache_scale(prefix, "v"),
             output_scale=linears["out"].input_scale or 0.0,
         )
         linears["gate_up"] = replace(linears["gate_up"], gelu=config.gelu)
@@ -133,10 +133,11 @@ class WeightReader:
             return Norm(name, weight / config.embedding_scale, config.norm_eps)
         return Norm(name, weight, config.norm_eps / config.embedding_scale**2)
 
-    def _cache_scale(self, name: str) -> float:
-        return (
-            self._tensors.scale(name) if self._checkpoint.kv_cache == "fp8" and name in self._tensors else 1.0
-        )
+    def _cache_scale(self, layer: str, kind: str) -> float:
+        """ModelOpt keeps it with the projection, and compressed-tensors with the attention."""
+        names = (f"{layer}.self_attn.{place}{kind}_scale" for place in (f"{kind}_proj.", ""))
+        name = next((name for name in names if name in self._tensors), None)
+        return self._tensors.scale(name) if name and self._checkpoint.kv_cache == "fp8" else 1.0
 
     def _linear(self, name: str, parts: list[Part], *, biased: bool) -> Linear:
         return read_linear(self._checkpoint, self._tensors, name, parts, self._dtype, biased=biased)

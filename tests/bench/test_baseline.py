@@ -22,6 +22,7 @@ def test_an_fp8_export_is_loaded_with_its_scales(tiny_llama, tmp_path):
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         scale = tensors[f"{name}_scale"] = tensors[name].abs().max() / 448
         tensors[name] = quantize(tensors[name], scale.item())
+        tensors[name.replace("weight", "input_scale")] = torch.tensor(1.0)
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "FP8"}

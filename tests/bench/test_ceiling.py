@@ -31,6 +31,13 @@ def test_the_8b_ceilings_are_the_documented_ones(isl, osl, batch, ceilings):
     assert found == pytest.approx(ceilings, rel=0.005)
 
 
+def test_int4_reads_half_a_byte_and_its_scales_and_multiplies_in_16_bits():
+    work = count_work(LLAMA, Formats(False, 2, 1, int4_group=128), np.array([(0, 1, 1)]), steps=1)
+    layers, head = 32 * 218_103_808, 128_256 * 4096
+    assert work.weight_bytes == layers / 2 + layers / 128 * 2 + head * 2
+    assert (work.fp8_flops, work.plain_flops) == (0, 2 * (layers + head))
+
+
 def test_windows_and_cached_prefixes_are_counted_as_a_loop_counts_them():
     model = replace(LLAMA, num_layers=2, windows=(None, 5))
     work = count_work(model, FP8, np.array([(3, 8, 4)]), steps=4)

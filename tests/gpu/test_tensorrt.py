@@ -36,7 +36,8 @@ def build(tmp_path, monkeypatch):
 
     def run(family, fp8, dtype, library="tensorrt-rtx", **options):
         pytest.importorskip(library.replace("-", "_"))
-        source = tiny_checkpoint(tmp_path / "model", family, fp8=fp8)
+        folder = tmp_path / "model"
+        source = family(folder) if callable(family) else tiny_checkpoint(folder, family, fp8=fp8)
         recipe = recipe_for(source, {"library": library}, backend="tensorrt", dtype=dtype, **options)
 
         def in_process(job, advance):

@@ -13,6 +13,8 @@ from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.linear import linear
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.sampling import sample
+from llmctl.runtime.kernels.token_scales import quantize_tokens
+from llmctl.runtime.models import channels
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.request import SamplingParams
 from tests.interpreter import mend_interpreter
@@ -48,6 +50,14 @@ def test_add_norm(first, dtype, scale, limit):
     for got, wanted in zip(add_norm(x, residual.clone(), weight, 1e-5, scale), expected, strict=True):
         assert got.dtype == wanted.dtype
         assert relative_error(got, wanted) < limit
+
+
+def test_quantize_tokens():
+    x = random_tensor((4, 576), F16, DEVICE) * torch.tensor(
+        [[0], [1e-3], [1], [900]], dtype=F16, device=DEVICE
+    )
+    for got, wanted in zip(quantize_tokens(x), channels.quantize_tokens(x), strict=True):
+        assert relative_error(got, wanted) < 5e-3
 
 
 @pytest.mark.parametrize(

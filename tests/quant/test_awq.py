@@ -1,0 +1,93 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from llmctl import InputError, load_recipe, quant
+from llmctl.bench.baseline import load_model
+from llmctl.builder import build_engine
+from llmctl.quant import modelopt_steps
+from llmctl.quant.record import CalibrationRecord
+from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.formats import adapter_frames
+from llmctl.runtime.probes import logit_error
+from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint
+from tests.tiny_models import reference_model
+
+CPU = torch.device("cpu")
+
+
+def recipe(model, **wanted):
+    calibration = {"dataset": "self", "samples": 2, "max_seq_len": 24}
+    return load_recipe(
+        values={"model": model, "quantization": {"algo": "int4_awq", "calibration": calibration, **wanted}}
+    )
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma3_text"])
+def awq(request, tmp_path_factory):
+    """The original's folder, the checkpoint, and the logits of ModelOpt's own simulation of it."""
+    folder, export, simulated = tmp_path_factory.mktemp("awq"), modelopt_steps.export, []
+    # As many KV heads as heads is what would let an export fold a smoothing into v_proj.
+    source = tiny_checkpoint(folder / "model", request.param, num_key_value_heads=4)
+
+    def simulate_and_export(model, *args):
+        from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
+
+        with torch.no_grad():
+            requantize_resmooth_fused_llm_layers(model)  # An export's first step, which changes the rounding.
+            simulated.extend(model(torch.tensor([ids], device=model.device)).logits[0] for ids in PROMPTS)
+        export(model, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modelopt_steps, "export", simulate_and_export)
+        patch.setattr("llmctl.quant.calibration.default_device", lambda: CPU)
+        checkpoint = quant.quantize(recipe(source), folder / "out")
+    return source, checkpoint, torch.cat(simulated)
+
+
+def test_the_runtime_gives_the_logits_of_modelopts_simulation(awq):
+    _, checkpoint, simulated = awq
+    assert (checkpoint.algo, checkpoint.storage.group_size) == ("int4_awq", 32)
+    setup = setup_for(checkpoint)
+    assert logit_error(TorchBackend(setup).forward(prompt_state(setup, PROMPTS)), simulated) < 1e-4
+    record = CalibrationRecord.read(checkpoint.folder)
+    assert 0.8 < record.perplexity_after / record.perplexity_before < 1.5
+
+
+def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
+    """The norms' outputs differ by the input factors exactly, and the matrices by both up to rounding."""
+    source, checkpoint, _ = awq
+    checkpoint = build_engine(
+        recipe_for(source, backend="torch"), checkpoint.folder, tmp_path / "engine"
+    ).checkpoint
+    original, ours = reference_model(source), load_model(checkpoint, torch.float32, CPU)
+    x, config, moved = torch.randn(3, 64), checkpoint.config, []
+    for product in config.products:
+        for part in checkpoint.parts(1, product):
+            inputs, outputs = adapter_frames(checkpoint, part.name)
+            before, after = (model.get_submodule(part.name).weight for model in (original, ours))
+            assert outputs is None
+            assert logit_error(after if inputs is None else after * inputs, before) < 0.2
+            if role := {"qkv": "attention_norm", "gate_up": "mlp_norm"}.get(product):
+                name = f"model.layers.1.{dict(config.norms)[role]}"
+                torch.testing.assert_close(
+                    ours.get_submodule(name)(x), original.get_submodule(name)(x) * inputs
+                )
+                moved.append((inputs - 1).abs().max())
+            else:
+                assert inputs is None
+                assert f"{part.name}.pre_quant_scale" in load_file(checkpoint.folder / "model.safetensors")
+    assert min(moved) > 0.05
+    assert adapter_frames(Checkpoint.open(source), "model.layers.1.mlp.up_proj") == (None, None)
+
+
+def test_a_group_size_that_does_not_divide_the_model_is_refused(tiny_llama, tmp_path):
+    with pytest.raises(InputError, match=r"groups of 64 don't divide this model's widths \(64, 96\); use 32"):
+        quant.quantize(recipe(tiny_llama, group_size=64), tmp_path / "out")
+
+
+def test_a_group_size_is_only_for_int4(tiny_llama):
+    with pytest.raises(InputError, match="group_size is only for algo: int4_awq"):
+        recipe(tiny_llama, algo="fp8", group_size=64)
