@@ -10,9 +10,21 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine_cases import tiny_checkpoint
+from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.executor.batch import prompt_state
+from tests.engine_cases import PROMPTS, setup_for, tiny_checkpoint
 
 TWIN = "twin"
+
+
+def our_logits(folder):
+    setup = setup_for(folder)
+    return TorchBackend(setup).forward(prompt_state(setup, PROMPTS))
+
+
+@torch.no_grad()
+def reference_logits(model):
+    return torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS])
 
 
 def words(codes, order=range(8)):

@@ -27,12 +27,14 @@ from llmctl.runtime.models.linear import read_linear
 from llmctl.runtime.models.tensors import open_tensors
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.probes import logit_error
-from tests.engine_cases import PROMPTS, setup_for, tiny_int4
+from tests.engine_cases import setup_for, tiny_int4
 from tests.format_cases import (
     TWIN,
     compressed_config,
     declare,
+    our_logits,
     pack_gptq,
+    reference_logits,
     round_to_int4,
     tiny_awq,
     tiny_compressed,
@@ -61,16 +63,6 @@ def made(tmp_path_factory):
     return functools.cache(lambda kind: ALL[kind](tmp_path_factory.mktemp("format")))
 
 
-def our_logits(folder):
-    setup = setup_for(folder)
-    return TorchBackend(setup).forward(prompt_state(setup, PROMPTS))
-
-
-@torch.no_grad()
-def logits_of(model):
-    return torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS])
-
-
 def rewrite(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
@@ -79,7 +71,7 @@ def rewrite(folder, change):
 
 @pytest.mark.parametrize("kind", INT4)
 def test_int4_gives_the_logits_of_its_values(kind, made):
-    assert logit_error(our_logits(made(kind)), logits_of(reference_model(made(kind) / TWIN))) < 1e-5
+    assert logit_error(our_logits(made(kind)), reference_logits(reference_model(made(kind) / TWIN))) < 1e-5
     layer = next(iter(WeightReader(Checkpoint.open(made(kind)), F32, CPU).model().layers))
     assert all(isinstance(each, Int4Linear) for each in (layer.qkv, layer.out, layer.gate_up, layer.down))
 
@@ -94,7 +86,9 @@ def test_fp8_gives_the_logits_of_its_values_and_rounded_inputs(kind, made):
     for name, module in model.named_modules():
         if name.endswith("_proj"):
             module.register_forward_pre_hook(rounded)
-    errors = (our_logits(made(kind)) - logits_of(model)).norm(dim=1) / logits_of(model).norm(dim=1)
+    errors = (our_logits(made(kind)) - reference_logits(model)).norm(dim=1) / reference_logits(model).norm(
+        dim=1
+    )
     assert errors.median() < 1e-5  # A value half way between two FP8 numbers may go to either.
 
 
@@ -151,7 +145,7 @@ def test_parts_that_are_not_quantized_alike_run_unquantized(tmp_path, caplog):
     values = (codes - zeros[:, group_of]) * scales[:, group_of]
     rewrite(folder, lambda tensors: tensors.update(packed))
     rewrite(folder / TWIN, lambda tensors: tensors.update({f"{name}.weight": values}))
-    assert logit_error(our_logits(folder), logits_of(reference_model(folder / TWIN))) < 1e-5
+    assert logit_error(our_logits(folder), reference_logits(reference_model(folder / TWIN))) < 1e-5
     assert caplog.text.count("not quantized alike") == 2
 
 
