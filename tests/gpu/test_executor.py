@@ -1,6 +1,7 @@
 """The executor on a GPU, against `transformers`."""
 
 import json
+from contextlib import ExitStack, contextmanager
 from importlib.resources import files
 
 import pytest
@@ -10,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from llmctl import pipeline
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
-from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.fp8 import FP8, quantize
+from llmctl.runtime.models.tensors import RandomTensors, open_tensors
 from llmctl.runtime.quant_config import QUANT_CONFIG
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
 from tests.runtime.test_models import GEMMA
@@ -92,8 +93,31 @@ def dequantized_model(folder):
     return model.eval()
 
 
+@contextmanager
+def rounding_to_fp8(model):
+    """Makes `transformers` round what the engine does: each product's input, the keys and the values."""
+
+    def rounded(x):
+        return quantize(x, RandomTensors.ACTIVATION_SCALE).float() * RandomTensors.ACTIVATION_SCALE
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith("_proj"):
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0])))
+            if name.endswith(("k_proj", "v_proj")):
+                hooks.enter_context(module.register_forward_hook(lambda _, inputs, output: rounded(output)))
+        yield
+
+
+@torch.no_grad()
+def scores_of(model, request):
+    tokens = request.outputs[0].token_ids
+    ids = torch.tensor([request.prompt_token_ids + tokens[:-1]], device=model.device)
+    return model(ids, logits_to_keep=len(tokens)).logits[0].log_softmax(1)[range(len(tokens)), tokens].cpu()
+
+
 def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(two_layers, monkeypatch):
-    """The peer does not round activations or the cache to FP8, which leaves some noise in the logits."""
+    """It may be as far from the peer as FP8 moves the peer. Even draws keep noise from choosing tokens."""
     import triton
 
     build = {"max_batch_size": 2048, "max_num_tokens": 8192, "max_seq_len": 8192}
@@ -105,19 +129,17 @@ def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(two_layers
     model = dequantized_model(two_layers)
     for batch, longest in [(1, 2000), (13, 1500), (50, 300), (100, 200), (250, 130), (1100, 60)]:
         lengths = [longest - index * 7 % longest for index in range(batch)]
-        requests = generate(executor, random_prompts(lengths, 128256, batch), max_tokens=16, logprobs=True)
-        errors, agreeing = [], []
-        for request in requests[:: max(1, batch // 6)]:
-            output = request.outputs[0]
-            ids = torch.tensor([request.prompt_token_ids + output.token_ids[:-1]], device="cuda")
-            with torch.no_grad():
-                logprobs = model(ids, logits_to_keep=16).logits[0].log_softmax(1).cpu()
-            chosen = logprobs[range(16), output.token_ids]
-            errors.append((chosen - torch.tensor(output.logprobs)).abs())
-            agreeing.append((logprobs > chosen[:, None]).sum(1) < 5)
-        error, top5 = torch.cat(errors).mean().item(), torch.cat(agreeing).float().mean().item()
-        print(f"batch {batch}: mean log-probability error {error:.3f}, in the peer's top five {top5:.2f}")
-        assert error < 0.25  # A token chosen without regard to the model would be off by about 5.
-        assert top5 > 0.85
+        prompts = random_prompts(lengths, 128256, batch)
+        requests = generate(executor, prompts, max_tokens=64, temperature=1e3, seed=0, logprobs=True)
+        requests = requests[:: max(1, batch // 4)]
+        got = torch.tensor([request.outputs[0].logprobs for request in requests])
+        expected = torch.stack([scores_of(model, request) for request in requests])
+        with rounding_to_fp8(model):
+            noise = (torch.stack([scores_of(model, request) for request in requests]) - expected).std().item()
+        error = (got - expected).square().mean().sqrt().item()
+        print(
+            f"batch {batch}: log-probabilities spread {expected.std():.3f}, off by {error:.3f}, FP8 {noise:.3f}"
+        )
+        assert error < 1.4 * noise < 0.3 * expected.std()
     generate(executor, random_prompts([9, 77]), max_tokens=3, top_k=5, top_p=0.5, prompt_logprobs=True)
     assert compiled == []
