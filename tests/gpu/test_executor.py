@@ -137,9 +137,7 @@ def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(two_layers
         with rounding_to_fp8(model):
             noise = (torch.stack([scores_of(model, request) for request in requests]) - expected).std().item()
         error = (got - expected).square().mean().sqrt().item()
-        print(
-            f"batch {batch}: log-probabilities spread {expected.std():.3f}, off by {error:.3f}, FP8 {noise:.3f}"
-        )
+        print(f"batch {batch}: scores spread {expected.std():.3f}, off by {error:.3f}, FP8 {noise:.3f}")
         assert error < 1.4 * noise < 0.3 * expected.std()
     generate(executor, random_prompts([9, 77]), max_tokens=3, top_k=5, top_p=0.5, prompt_logprobs=True)
     assert compiled == []
