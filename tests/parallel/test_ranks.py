@@ -15,6 +15,7 @@ from llmctl.recipes.loader import load_recipe
 from llmctl.runtime.parallel.spawn import spawn
 from llmctl.runtime.request import SamplingParams
 from tests.engine_cases import FAMILIES, PROMPTS, recipe_for, tiny_checkpoint
+from tests.format_cases import tiny_awq, tiny_compressed, tiny_gptq
 from tests.lora_cases import KINDS, generate_with, save_adapter
 from tests.runtime.helpers import drain, generate, random_prompts, tokens_of
 from tests.tiny_models import reference_greedy, reference_model
@@ -100,9 +101,18 @@ def test_every_kind_of_request_gives_what_one_rank_does(runtime, ranks, engines)
         assert (split.prompt_logprobs or []) == pytest.approx(alone.prompt_logprobs or [], abs=1e-4)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_adapters_that_take_turns_give_one_ranks_tokens(fp8, ranks, engines, tmp_path):
-    engine, found = engines("llama", fp8, False), []
+BASES = {
+    "awq": tiny_awq,  # Its groups of 32 are cut by the ranks' 48 or 24 inputs of `down`.
+    "gptq in activation order": tiny_gptq,
+    "fp8": functools.partial(tiny_checkpoint, fp8=True),
+    "fp8 by channel": functools.partial(tiny_compressed, inputs="tensor"),
+}
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_adapters_that_take_turns_on_a_quantized_base_give_one_ranks_tokens(base, ranks, tmp_path):
+    source, found = BASES[base](tmp_path / "model"), []
+    engine = build_engine(recipe_for(source, backend="torch"), source, tmp_path / "engine")
     first, second = (
         save_adapter(engine.checkpoint.folder, tmp_path / kind, seed, **KINDS[kind])
         for seed, kind in enumerate(("all", "patterns"))
