@@ -46,7 +46,7 @@ def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
     """Make `output` an engine of the checkpoint folder. An earlier one stays until this one is whole."""
     source = with_plugins(Checkpoint.open(checkpoint), recipe.build.plugins)
     ranks = source.split(recipe.build.tensor_parallel_size)
-    check_targets(recipe, fp8=source.algo == "fp8")
+    check_targets(recipe, algo=source.algo)
     recipe = recipe.model_copy(deep=True)
     recipe.build.max_seq_len = Limits.resolve(source.config, recipe.build).max_seq_len
     toolchain = choose_toolchain(recipe)

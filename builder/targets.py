@@ -12,7 +12,7 @@ from llmctl.runtime.manifest import PlanSpec
 
 DEFAULT_TARGET = "sm89"
 """The oldest architecture with FP8."""
-OLDEST_WITH = {"FP8": 89, "bfloat16": 80}
+OLDEST_WITH = {"FP8": 89, "bfloat16": 80, "INT4": 80}
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,16 @@ def choose_toolchain(recipe: Recipe) -> Toolchain | str:
     return Toolchain(library, version, targets)
 
 
-def check_targets(recipe: Recipe, *, fp8: bool = False) -> None:
-    """Refuse a precision that a target lacks. `fp8` says that the checkpoint is FP8 already."""
+def check_targets(recipe: Recipe, *, algo: str = "none") -> None:
+    """Refuse a precision that a target lacks. `algo` is the checkpoint's, if that is made already."""
     toolchain = choose_toolchain(recipe)
     if isinstance(toolchain, str):
         return
-    wanted = recipe.quantization
-    fp8 = fp8 or (wanted is not None and wanted.algo == "fp8")
+    if algo == "none" and recipe.quantization:
+        algo = recipe.quantization.algo
     for precision, used, remedy in (
-        ("FP8", fp8, "use a model and recipe without it, such as bf16.yaml"),
+        ("FP8", algo == "fp8", "use a model and recipe without it, such as bf16.yaml"),
+        ("INT4", algo.startswith("int4"), "set backend: torch"),
         ("bfloat16", recipe.dtype == "bfloat16", "set dtype: float16"),
     ):
         lacking = [target for target in toolchain.targets if int(target[2:]) < OLDEST_WITH[precision]]

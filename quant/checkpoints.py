@@ -121,10 +121,18 @@ def _copy(files: list[Path], folder: Path) -> None:
 
 
 def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:
+    """Random weights are always in ModelOpt's format, also for the shape of another program's checkpoint."""
     (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0}))
+    found = Checkpoint.open(source)
     if wanted:
-        formats = {"quant_algo": wanted.algo, "kv_cache_quant_algo": wanted.kv_cache}
-        declared: dict[str, Any] = {key: ALGO_NAMES.get(name) for key, name in formats.items()}
-        if wanted.algo == "int4_awq":
-            declared["group_size"] = group_size(wanted, ModelConfig.from_folder(source))
-        (folder / QUANT_CONFIG).write_text(json.dumps({"quantization": declared}, indent=2))
+        algo: str = wanted.algo
+        kv_cache: str = wanted.kv_cache
+        size = group_size(wanted, found.config) if algo == "int4_awq" else None
+    elif found.storage:
+        algo, kv_cache = "fp8" if found.algo == "fp8" else "int4_awq", found.kv_cache
+        size = None if algo == "fp8" else found.storage.group_size or -1
+    else:
+        return
+    declared = {"quant_algo": ALGO_NAMES.get(algo), "kv_cache_quant_algo": ALGO_NAMES.get(kv_cache)}
+    groups = {"group_size": size} if size else {}
+    (folder / QUANT_CONFIG).write_text(json.dumps({"quantization": {**declared, **groups}}, indent=2))

@@ -59,8 +59,10 @@ def measure_ranges(
     AWQ goes through the samples again, to search for the smoothing under which rounding hurts least.
     """
 
+    passes = iter(["Calibrating"])
+
     def run_samples(model: Any) -> None:
-        with progress("Calibrating", len(samples)) as advance:
+        with progress(next(passes, "Searching for the smoothing"), len(samples)) as advance:
             # Only samples of one length share a pass: padding would be measured too.
             for length, group in itertools.groupby(sorted(samples, key=len), key=len):
                 for batch in torch.tensor(list(group)).split(TOKENS_A_PASS[model.device.type] // length or 1):
@@ -86,6 +88,9 @@ def export(model: Any, stored_as: torch.dtype, folder: Path) -> None:
     """Write a standard ModelOpt checkpoint, with what is not quantized in `stored_as`."""
     for parameter in model.parameters():  # Not `model.to`, which would round the measured ranges too.
         parameter.data = parameter.data.to(stored_as)
+    for module in model.modules():  # An AWQ export runs the model, so its smoothing needs the same type.
+        if (smoothing := getattr(module, "pre_quant_scale", None)) is not None:
+            smoothing.data = smoothing.data.to(stored_as)
     model.config.dtype = stored_as
     model.generation_config = GenerationConfig()  # Many published ones are too sloppy to be saved again.
     with _quiet(), torch.no_grad():

@@ -11,12 +11,12 @@ from llmctl.runtime import store
 from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.deadline import within
 from llmctl.runtime.formats.frames import FRAMES
-from llmctl.runtime.quant_config import QUANT_CONFIG
+from llmctl.runtime.quant_config import OLD_CONFIGS, QUANT_CONFIG
 from llmctl.runtime.text.tokenizer import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 
-SMALL_FILES = ("config.json", "generation_config.json", QUANT_CONFIG, *TOKENIZER_FILES)
+SMALL_FILES = ("config.json", "generation_config.json", QUANT_CONFIG, *OLD_CONFIGS, *TOKENIZER_FILES)
 WEIGHT_FILES = ("model.safetensors.index.json", "model*.safetensors")
 OWN_FILES = (RANDOM_WEIGHTS, "calibration.json", FRAMES)
 SECONDS_TO_ANSWER = 8.0

@@ -8,12 +8,17 @@ from llmctl.runtime.files import read_json
 from llmctl.runtime.formats.base import Storage
 
 QUANT_CONFIG = "hf_quant_config.json"
+OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them."""
 
 
 def declared_formats(folder: Path) -> tuple[Storage | None, str]:
     """How the weights are stored, if they are quantized, and the format of the cache."""
     declared = read_json(folder / QUANT_CONFIG, required=False).get("quantization")
     declared = declared or read_json(folder / "config.json").get("quantization_config") or {}
+    for file, method in OLD_CONFIGS.items():
+        if not declared and (old := read_json(folder / file, required=False)):
+            declared = {"quant_method": method, **old}
     try:
         storage = formats.of(str(declared.get("quant_method", "modelopt")).lower()).declare(declared)
         return storage, _cache_format(declared)

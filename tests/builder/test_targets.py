@@ -49,6 +49,7 @@ def test_why_no_plans_are_built(gpu, rtx, backend, reason, pretend):
     [
         ({"targets": ["a100", "l4"]}, {"quantization": {"algo": "fp8"}}, "sm80 has no FP8"),
         ({"targets": ["t4"]}, {"dtype": "bfloat16"}, "sm75 has no bfloat16"),
+        ({"targets": ["t4"]}, {"quantization": {"algo": "int4_awq"}}, "sm75 has no INT4"),
         ({"targets": ["b200"]}, {}, "sm100 only on such a GPU"),
         ({"library": "tensorrt"}, {}, "here that is none"),
     ],

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from llmctl import InputError
+from llmctl import InputError, load_recipe, quant
 from llmctl.bench import baseline
 from llmctl.builder.reference import make_probes
 from llmctl.runtime.backends.torch_backend import TorchBackend
@@ -160,6 +160,31 @@ def test_the_cache_scales_of_compressed_tensors_are_used(made, tmp_path):
     )
     attention = next(iter(WeightReader(Checkpoint.open(folder), F32, CPU).model().layers)).attention
     assert (attention.k_scale, attention.v_scale) == (0.5, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "settings"),
+    [
+        ("gptq, desc_act", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}),
+    ],
+)
+def test_settings_in_a_file_of_their_own_are_found_and_kept(kind, file, settings, made, tmp_path):
+    folder = shutil.copytree(made(kind), tmp_path / "model")
+    declare(folder, None)
+    (folder / file).write_text(json.dumps(settings))
+    copy = quant.quantize(load_recipe(values={"model": folder}), tmp_path / "copy")
+    assert torch.equal(our_logits(copy.folder), our_logits(made(kind)))
+
+
+@pytest.mark.parametrize(("kind", "algo"), [("gptq, desc_act", "int4_awq"), ("channel, token", "fp8")])
+def test_random_weights_of_a_quantized_model_have_its_width(kind, algo, made, tmp_path):
+    checkpoint = quant.quantize(
+        load_recipe(values={"model": made(kind), "weights": "random"}), tmp_path / "out"
+    )
+    down = next(iter(WeightReader(checkpoint, F32, CPU).model().layers)).down
+    assert (checkpoint.algo, isinstance(down, Int4Linear)) == (algo, algo == "int4_awq")
+    assert down.dense().std().item() == pytest.approx(0.02, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,19 @@ def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
     assert adapter_frames(Checkpoint.open(source), "model.layers.1.mlp.up_proj") == (None, None)
 
 
+def test_a_16_bit_model_with_an_fp8_cache_stays_16_bit(tmp_path):
+    source = tiny_checkpoint(tmp_path / "model", "qwen2")
+    reference_model(source, torch.bfloat16).save_pretrained(tmp_path / "half")
+    checkpoint = quant.quantize(recipe(tmp_path / "half", kv_cache="fp8"), tmp_path / "out")
+    tensors, layer = load_file(checkpoint.folder / "model.safetensors"), "model.layers.0.self_attn"
+    for name in ("model.embed_tokens.weight", f"{layer}.o_proj.pre_quant_scale"):
+        assert tensors[name].dtype == torch.bfloat16
+    assert checkpoint.kv_cache == "fp8"
+    assert 0 < tensors[f"{layer}.k_proj.k_scale"] < 0.1
+    record = CalibrationRecord.read(checkpoint.folder)
+    assert 0.8 < record.perplexity_after / record.perplexity_before < 1.5
+
+
 def test_a_group_size_that_does_not_divide_the_model_is_refused(tiny_llama, tmp_path):
     with pytest.raises(InputError, match=r"groups of 64 don't divide this model's widths \(64, 96\); use 32"):
         quant.quantize(recipe(tiny_llama, group_size=64), tmp_path / "out")
