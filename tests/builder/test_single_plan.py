@@ -124,8 +124,11 @@ class EvaluatedPlan:
         class lora(paged_attention):
             pass
 
+        class all_reduce(paged_attention):
+            pass
+
         onnx.checker.check_model(graph.to_onnx())
-        self._evaluator = ReferenceEvaluator(graph.to_onnx(), new_ops=[paged_attention, lora])
+        self._evaluator = ReferenceEvaluator(graph.to_onnx(), new_ops=[paged_attention, lora, all_reduce])
 
     def run(self, plan, inputs, outputs):
         with np.errstate(all="ignore"):
@@ -164,6 +167,19 @@ def test_the_one_graph_applies_adapters(fp8, trt, checkpoints, tmp_path):
         return TensorRTBackend(setup, program, EvaluatedPlan(trt, ops.graph))
 
     assert_same_tokens_as_torch(checkpoints("llama", fp8), make_backend, tmp_path)
+
+
+def test_a_ranks_one_graph_calls_the_all_reduce_plugin(trt, checkpoints, monkeypatch):
+    monkeypatch.setattr(
+        "torch.distributed.all_reduce", lambda x: x.mul_(2)
+    )  # As if the other rank were alike.
+    setup = setup_for(setup_for(checkpoints()).checkpoint.for_rank(0, 2))
+    ops, prompts = WholeOps(setup.dtype), [PROMPTS[1]]
+    step = ops.record(WeightReader(setup.checkpoint, setup.dtype, setup.device).model())
+    assert sum(node.op_type == "all_reduce" for node in ops.graph.nodes) == 5
+    backend = TensorRTBackend(setup, Program(max_rows=128, steps=[step]), EvaluatedPlan(trt, ops.graph))
+    expected = TorchBackend(setup).forward(prompt_state(setup, prompts))
+    torch.testing.assert_close(backend.forward(prompt_state(setup, prompts)), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_tensorrt_compiles_all_of_the_one_graph_but_its_plugins(checkpoints, tmp_path):

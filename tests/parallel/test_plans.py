@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from llmctl.builder import build_engine
 from llmctl.builder.assemble import _count_plans
+from llmctl.builder.reference import make_probes
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
 from llmctl.runtime.backends import tensorrt_start
@@ -48,15 +49,21 @@ def engine(tmp_path_factory):
 
 
 @pytest.fixture
-def run(engine, monkeypatch, caplog):
-    """Each rank's back end and logits. `spoil` may change the graphs that stand in for rank 1's plans."""
-    caplog.set_level(logging.INFO, "llmctl")
-    team, libraries = Threads(), []
+def team(monkeypatch):
+    team = Threads()
     monkeypatch.setattr(dist, "all_reduce", lambda x: x.copy_(sum(team.gather(x.clone()))))
     monkeypatch.setattr(
         "llmctl.runtime.parallel.backend.all_gather",
         lambda out, x: out.copy_(torch.cat(team.gather(x.clone()))),
     )
+    return team
+
+
+@pytest.fixture
+def run(engine, team, monkeypatch, caplog):
+    """Each rank's back end and logits. `spoil` may change the graphs that stand in for rank 1's plans."""
+    caplog.set_level(logging.INFO, "llmctl")
+    libraries = []
     monkeypatch.setattr(tensorrt_start, "load_library", lambda name: libraries[team.rank])
 
     def run_rank(rank, may_fall_back):
@@ -103,6 +110,20 @@ def test_one_ranks_bad_plan_fails_all_or_moves_all_to_torch(spoil, words, run):
     with pytest.raises(PlanError, match=words):
         run(spoil)
     assert [name for name, _ in run(spoil, may_fall_back=True)] == ["torch", "torch"]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_sums_in_bfloat16_stay_within_the_probes_tolerance(fp8, team, tmp_path):
+    whole = setup_for(tiny_checkpoint(tmp_path, fp8=fp8), torch.bfloat16)
+    probes = make_probes(whole.checkpoint, whole.dtype, whole.limits, False)
+
+    def error_of(rank):
+        team.rank, setup = rank, setup_for(whole.checkpoint.for_rank(rank, 2), whole.dtype)
+        return probes.error_of(with_whole_vocabulary(TorchBackend(setup), setup), setup)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(error_of, range(2))
+    assert 0 < first == second < probes.tolerance
 
 
 def test_inspect_counts_each_ranks_plans(engine):
