@@ -11,7 +11,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -217,43 +216,24 @@ def replay_ms(graph: torch.cuda.CUDAGraph) -> float:
     return min(times)
 
 
-def kernel_times(graph: torch.cuda.CUDAGraph) -> list[tuple[str, float]]:
-    """One segment's kernels in order, with their microseconds."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        graph.replay()
-        torch.cuda.synchronize()
-    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.start)
-    return [(event.name[:120], round(event.device_time, 1)) for event in events[: len(events) // SEGMENTS]]
-
-
 def measure(variant: Variant, folder: Path, lock: FileLock) -> Iterator[dict[str, Any]]:
     device, model = torch.device("cuda"), random_model(folder, SHAPE)
-    graphs, captured = whole_segments(model, variant.ops), []
+    graphs, captured = whole_segments(model, variant.ops), {}
     files = {
         profile: compile_plans(graphs, profile, find_gpu().target, folder) for profile in variant.profiles
     }
-    for specialize in (False, True):
-        started = time.perf_counter()
-        plans = Plans(load_library(RTX), list(chain(*files.values())), device, specialize=specialize)
-        load_s = time.perf_counter() - started
-        for rows in SIZES:
-            paths = next(files[profile] for profile in files if profile.least <= rows <= profile.most)
-            trial, graph = Trial(model, graphs, rows, device), torch.cuda.CUDAGraph()
-            started = time.perf_counter()
+    plans = Plans(load_library(RTX), list(chain(*files.values())), device)
+    for rows in SIZES:
+        paths = next(files[profile] for profile in files if profile.least <= rows <= profile.most)
+        trial, graph = Trial(model, graphs, rows, device), torch.cuda.CUDAGraph()
+        trial.run(plans, paths)
+        with torch.cuda.graph(graph):
             trial.run(plans, paths)
-            torch.cuda.synchronize()
-            row = {"specialize": specialize, "rows": rows, "load_s": load_s}
-            row["first_run_s"] = time.perf_counter() - started
-            with torch.cuda.graph(graph):
-                trial.run(plans, paths)
-            with lock:
-                row["ms"] = replay_ms(graph) * LAYERS / SEGMENTS
-            captured.append((row, graph, trial, plans))
-            yield {**row, "error": trial.error()}
-    for row, graph, _, _ in captured:  # Last, because the profiler slows all that follows it.
-        with lock:
-            yield {"specialize": row["specialize"], "rows": row["rows"], "kernels": kernel_times(graph)}
+        captured[rows] = graph, trial
+        yield {"rows": rows, "error": trial.error()}
+    with lock:
+        for rows, (graph, _) in captured.items():
+            yield {"rows": rows, "ms": replay_ms(graph) * LAYERS / SEGMENTS}
 
 
 def run_variant(name: str, folder: Path, timeout: float) -> dict[str, Any]:
@@ -266,24 +246,18 @@ def run_variant(name: str, folder: Path, timeout: float) -> dict[str, Any]:
             failure = f"status {status}: {log.read_text().strip()[-300:]}" if status else None
         except subprocess.TimeoutExpired:
             failure = f"not finished in {timeout:.0f} s"
-    rows: dict[tuple[bool, int], dict[str, Any]] = {}
+    rows: dict[int, dict[str, Any]] = {}
     for row in (json.loads(line) for line in out.read_text().splitlines() if line.startswith("{")):
-        rows.setdefault((row["specialize"], row["rows"]), {}).update(row)
+        rows.setdefault(row["rows"], {}).update(row)
     return {"variant": name, "rows": list(rows.values()), "failure": failure}
 
 
 def print_table(results: Sequence[dict[str, Any]]) -> None:
-    print(f"{find_gpu()}: ms for {LAYERS} segments at {SIZES} tokens; error; seconds to load; first runs")
+    print(f"{find_gpu()}: ms for {LAYERS} segments at {SIZES} tokens; distance from the reference")
     for result in results:
-        for specialize, kernels in ((False, "generic"), (True, "specialized")):
-            if rows := [row for row in result["rows"] if row["specialize"] == specialize]:
-                times = "".join(f"{row['ms']:8.1f}" for row in rows)
-                firsts = " ".join(f"{row['first_run_s']:.2f}" for row in rows)
-                errors = "/".join(f"{row['error']:.1%}" for row in rows)
-                notes = f"{errors}  {rows[0]['load_s']:.1f}  {firsts}"
-                print(f"{result['variant']:29}{kernels:12}{times:24}  {notes}")
-        if result["failure"]:
-            print(f"{result['variant']:29}{result['failure']}")
+        times = "".join(f"{row['ms']:8.2f}" for row in result["rows"] if "ms" in row)
+        errors = "/".join(f"{row['error']:.1%}" for row in result["rows"])
+        print(f"{result['variant']:29}{times:24}  {errors}  {result['failure'] or ''}")
 
 
 def main() -> None:
@@ -293,7 +267,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS), metavar="NAME")
     parser.add_argument("--jobs", type=int, default=1, help="variants at once; they take turns to be timed")
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each variant")
-    parser.add_argument("--json", type=Path, help="also write the figures, with each kernel's time")
+    parser.add_argument("--json", type=Path, help="also write the figures")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if find_gpu() is None:

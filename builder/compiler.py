@@ -60,8 +60,8 @@ class Compiler:
         config.clear_flag(trt.BuilderFlag.TF32)
         config.max_aux_streams = 0
         if self._library.name == RTX:
-            # Without this a plan may allocate as it runs, which a CUDA graph can't capture.
-            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            # Not REQUIRE_USER_ALLOCATION, which NVIDIA advises for CUDA graphs: with it, 1.6 crashes on an
+            # H100 as soon as a plan of varying shapes runs. These plans are captured without it.
             config.num_compute_capabilities = len(self._targets)
             for index, target in enumerate(self._targets):
                 name = target.upper() if target in RTX_SUPPORTED else "CURRENT"

@@ -1,5 +1,7 @@
 """The decoder's dense operations, recorded as ONNX with explicit FP8 Q/DQ."""
 
+from abc import ABC, abstractmethod
+
 import torch
 
 from llmctl.builder.graph import Graph, Value
@@ -9,13 +11,14 @@ from llmctl.runtime.models.channels import LEAST_PEAK, ChannelLinear
 from llmctl.runtime.models.int4 import Int4Linear
 from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Norm
+from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.program import EMBEDDING, TOKEN_IDS
 
 FLOAT = torch.float32
 TOKENS = "tokens"
 
 
-class DenseOps:
+class DenseOps(ABC):
     """Rounds where the `torch` back end does: norms, activations and scales are float32 in every plan."""
 
     def __init__(self, graph: Graph, dtype: torch.dtype) -> None:
@@ -54,8 +57,12 @@ class DenseOps:
         product = self.product(self.take(x), linear)
         return self.give(product, linear.width, self.dtype)
 
-    def gate(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
-        return self._gated(self._split(self.take(x)), gate_up, scale)
+    @abstractmethod
+    def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value: ...
+
+    def adapted_gated_linear(self, x: Value, gate_up: Linear, adapters: Plugin, scale: float | None) -> Value:
+        y = self.adapted_linear(x, gate_up, adapters)
+        return self._gated(self._split(self.take(y)), gate_up, scale)
 
     def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
         return self._gated(self.halves(self.take(x), gate_up), gate_up, scale)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llmctl.quant import modelopt_steps
 from llmctl.quant.checkpoints import group_size, sample_count
@@ -35,7 +36,9 @@ def calibrate(recipe: Recipe, source: Checkpoint, folder: Path) -> None:
     if "fp8" in (recipe.quantization.algo, recipe.quantization.kv_cache):
         require_fp8(device)
     try:
-        _calibrate(recipe, source, folder, device)
+        # Not cuDNN's attention, which plans anew for every length, and so for every sampled token.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            _calibrate(recipe, source, folder, device)
     except torch.OutOfMemoryError as error:
         raise InputError(
             "the GPU ran out of memory while calibrating; lower quantization.calibration.max_seq_len, "

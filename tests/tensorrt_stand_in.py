@@ -172,7 +172,7 @@ def stand_in_backend(setup, folder, monkeypatch, *, pad=False, lora=False):
     for graph, path in zip(graphs, paths, strict=True):
         path.write_text(graph.name)
         library.models[path.read_bytes()] = graph.to_onnx()
-    plans = Plans(library, paths, setup.device, specialize=pad, cache_file=folder / "kernels")
+    plans = Plans(library, paths, setup.device, cache_file=folder / "kernels")
     program = Program.model_validate_json(
         Program(max_rows=library.max_rows, steps=steps, takes_adapters=lora).model_dump_json()
     )

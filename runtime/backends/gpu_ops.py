@@ -10,7 +10,7 @@ from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import activation, int4, norm, tuning
 from llmctl.runtime.kernels.common import is_hopper
 from llmctl.runtime.kernels.linear import linear as our_linear
-from llmctl.runtime.kernels.lora import lora
+from llmctl.runtime.kernels.lora import Gate, lora
 from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.models.channels import ChannelLinear
 from llmctl.runtime.models.int4 import Int4Linear
@@ -54,10 +54,31 @@ class GpuOps(PlainOps):
         return super().gated_linear(x, gate_up, scale)
 
     def adapted_linear(self, x: torch.Tensor, linear: Linear, adapters: Plugin) -> torch.Tensor:
-        y, ours = self.linear(x, linear), self._tiles(x, linear, gated=False) is not None
-        assert isinstance(adapters, Lora)
-        lora(adapters, y, y, LoraState(x, *(self.state[name] for name in adapters.state)), beside=ours)
-        return y
+        y = self.linear(x, linear)
+        return self._adapt(y, y, x, linear, adapters)
+
+    def adapted_gated_linear(
+        self, x: torch.Tensor, gate_up: Linear, adapters: Plugin, scale: float | None
+    ) -> torch.Tensor:
+        y, (gate_gain, up_gain) = self.linear(x, gate_up), gate_up.gains
+        out = y.new_empty((len(y), gate_up.width // 2), dtype=FP8 if scale else y.dtype)
+        return self._adapt(
+            out, y, x, gate_up, adapters, Gate(gate_gain, up_gain / (scale or 1), gate_up.gelu)
+        )
+
+    def _adapt(
+        self,
+        out: torch.Tensor,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        linear: Linear,
+        op: Plugin,
+        gate: Gate | None = None,
+    ) -> torch.Tensor:
+        assert isinstance(op, Lora)
+        step = LoraState(x, *(self.state[name] for name in op.state))
+        lora(op, out, y, step, gate=gate, beside=self._tiles(x, linear, gated=False) is not None)
+        return out
 
     def _channel_linear(self, x: torch.Tensor, linear: ChannelLinear) -> torch.Tensor:
         if linear.input_scale:

@@ -86,5 +86,10 @@ class PlainOps:
         y = self.linear(x, linear)
         return adapters(y, self.state, y, [x])
 
+    def adapted_gated_linear(
+        self, x: torch.Tensor, gate_up: Linear, adapters: Plugin, scale: float | None
+    ) -> torch.Tensor:
+        return self.gate(self.adapted_linear(x, gate_up, adapters), gate_up, scale)
+
     def sampled(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self.state["sample_rows"])

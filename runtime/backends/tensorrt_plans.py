@@ -20,9 +20,9 @@ logger = logging.getLogger(__name__)
 class Plans:
     """Plans that run one after another, and so share one activation buffer and one cache of kernels.
 
-    TensorRT-RTX compiles kernels when a plan is loaded, and by default again in the background for each
-    new shape. That would race the capture of a CUDA graph and freeze the slower kernels into it, so
-    either nothing is specialized, or each shape is on its first run, before it can be captured.
+    TensorRT-RTX's kernels for any shape are ten times slower than those for one, which by default it
+    compiles in the background. That would race the capture of a CUDA graph and freeze the slow kernels into
+    it, so each shape's are compiled on its first run.
     """
 
     def __init__(
@@ -31,10 +31,9 @@ class Plans:
         files: Sequence[Path],
         device: torch.device,
         *,
-        specialize: bool = False,
         cache_file: Path | None = None,
     ) -> None:
-        self._library, self._device, self._specialize = library, device, specialize
+        self._library, self._device = library, device
         self._cache_file, self._cache, self._saved_bytes = cache_file, None, 0
         self._stream = torch.cuda.Stream(device)
         if library.name != RTX:
@@ -108,9 +107,7 @@ class Plans:
         if self._library.name == RTX:
             config, strategies = engine.create_runtime_config(), trt.DynamicShapesKernelSpecializationStrategy
             config.set_execution_context_allocation_strategy(ours)
-            config.dynamic_shapes_kernel_specialization_strategy = (
-                strategies.EAGER if self._specialize else strategies.NONE
-            )
+            config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
             config.set_runtime_cache(self._kernel_cache(config))
             self._configs.append(config)
             context = engine.create_execution_context(config)

@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-SPECIALIZE = False
-
 
 def tensorrt_factory(
     engine: "Engine", spec: PlanSpec, gpu: Gpu, *, may_fall_back: bool, team: Team = ALONE
@@ -56,17 +54,16 @@ def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup, team: Team) 
         engine.verify(PLANS)
     program = Program.read(engine.folder, setup.checkpoint.plan_prefix)
     paths = [engine.folder / PLANS / step.plan for step in program.steps if isinstance(step, RunPlan)]
-    specialize = SPECIALIZE and spec.library == RTX
     kernels, problem = local / f"{setup.checkpoint.plan_prefix}kernels", None
     try:
-        plans = Plans(
-            load_library(spec.library), paths, setup.device, specialize=specialize, cache_file=kernels
-        )
+        plans = Plans(load_library(spec.library), paths, setup.device, cache_file=kernels)
     except PlanError as failure:
         problem = str(failure)
     if problem := next(filter(None, team.gather(problem)), None):
         raise PlanError(problem)
-    backend = TensorRTBackend(setup, program, plans, pad=specialize)
+    backend = TensorRTBackend(setup, program, plans, pad=spec.library == RTX)
+    if spec.library == RTX and not kernels.exists():
+        logger.info("TensorRT compiles its kernels for this GPU, which later starts reuse")
     backend.warm_up()
     if not trusted:
         limits = Limits.resolve(engine.checkpoint.config, engine.manifest.recipe.build)

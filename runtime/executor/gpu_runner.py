@@ -56,7 +56,7 @@ class GpuRunner(Runner):
         if self._drafter and min(limits.max_num_tokens, limits.max_seq_len) > 1:
             self.launch(self._draft_step()).wait()
         free = torch.cuda.mem_get_info(device)[0] - graph_bytes
-        return Headroom(total, before - free, max(free, 0))
+        return Headroom(total, max(before - free, 0), max(free, 0))
 
     def allocate(self, plan: MemoryPlan) -> None:
         super().allocate(plan)

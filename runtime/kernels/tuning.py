@@ -102,6 +102,8 @@ def linear_tiles(count: int, weight: torch.Tensor, gated: bool) -> LinearTiles |
     if weight.dtype != FP8 or not is_hopper(weight.device) or width % 256 or depth % 512 or depth < 2048:
         return None
     narrow, wide, fused = next(tiles for rows, tiles in LINEAR_TIERS.items() if count <= rows)
+    if width > 16384 and 16 < count <= 64:  # A gate and its partner, which LoRA keeps from being fused.
+        return fused
     return fused if gated else narrow if width <= 4096 else wide
 
 

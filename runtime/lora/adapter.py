@@ -11,6 +11,7 @@ from safetensors.torch import load
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.formats.frames import adapter_frames
 from llmctl.runtime.lora.peft_config import WEIGHTS, PeftConfig
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -78,6 +79,8 @@ def read_adapter(config: PeftConfig, checkpoint: Checkpoint) -> Adapter:
             raise misfit(f"this one has no {name}")
         if (shape := (len(b), a.shape[1])) != shapes[name]:
             raise misfit(f"its {name} has shape {shape}, and this model's {shapes[name]}")
+        inputs, outputs = adapter_frames(checkpoint, name)
+        a, b = a if inputs is None else a / inputs, b if outputs is None else b * outputs[:, None]
         factors[name] = a, b, config.scaling(name, len(a))
     if not factors:
         raise InputError(f"{file} holds no tensors")

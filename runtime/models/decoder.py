@@ -29,16 +29,17 @@ class Ops(Protocol[Value]):
     def linear(self, x: Value, linear: Linear) -> Value:
         """The product, without its gains."""
 
-    def gate(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
-        """`activation(gate) * up` of the two halves of that product's output, each times its gain."""
-
     def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
-        """`linear`, then `gate`."""
+        """`activation(gate) * up` of the product's two halves, each times its gain."""
 
     def plugin(self, plugin: Plugin, x: Value) -> Value: ...
 
     def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value:
         """The product, to which a plugin that also reads `x` has added."""
+
+    def adapted_gated_linear(
+        self, x: Value, gate_up: Linear, adapters: Plugin, scale: float | None
+    ) -> Value: ...
 
     def sampled(self, x: Value) -> Value:
         """The rows that the step's `sample_rows` name."""
@@ -57,7 +58,7 @@ def decode(ops: Ops[Value], model: Model) -> Value:
         x = _finished(ops, _product(ops, x, layer, "out"), layer, layer.out_norm)
         x, residual = ops.add_norm(x, residual, layer.mlp_norm, layer.gate_up.input_scale)
         if layer.adapters:
-            x = ops.gate(_product(ops, x, layer, "gate_up"), layer.gate_up, layer.down.input_scale)
+            x = ops.adapted_gated_linear(x, layer.gate_up, layer.adapters["gate_up"], layer.down.input_scale)
         else:
             x = ops.gated_linear(x, layer.gate_up, layer.down.input_scale)
         x = _finished(ops, _product(ops, x, layer, "down"), layer, layer.down_norm)

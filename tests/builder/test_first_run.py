@@ -13,6 +13,7 @@ from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.limits import Limits
 from llmctl.runtime.machine import Gpu
 from llmctl.runtime.probes import Probes
+from llmctl.runtime.program import Program
 from tests.engine_cases import FAMILIES, recipe_for, setup_for
 
 stand_in = pytest.importorskip("tests.tensorrt_stand_in")
@@ -27,7 +28,10 @@ def load(engine, monkeypatch, caplog):
 
     def run(*, spoil=lambda graphs: None, may_fall_back=False, gpu=GPU):
         caplog.clear()
-        setup, library = setup_for(engine.checkpoint), stand_in.StandInLibrary(monkeypatch, 128)
+        setup, library = (
+            setup_for(engine.checkpoint),
+            stand_in.StandInLibrary(monkeypatch, Program.read(engine.folder).max_rows),
+        )
         graphs, _ = stand_in.record_segments(setup)
         spoil(graphs)
         for graph in graphs:

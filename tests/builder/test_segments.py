@@ -121,18 +121,17 @@ def test_a_full_step_can_be_scored(pad, checkpoints, tmp_path, monkeypatch):
     torch.testing.assert_close(torch.cat(rows)[:127], expected[:127], atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("pad", [False, True])
-def test_a_second_start_compiles_no_kernels(pad, checkpoints, tmp_path, monkeypatch):
+def test_a_second_start_compiles_no_kernels(checkpoints, tmp_path, monkeypatch):
     setup, counts = setup_for(checkpoints()), []
     (tmp_path / "kernels").write_text("from another GPU")
     for _ in range(2):
-        backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=pad)
+        backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=True)
         backend.warm_up()
         counts.append(len(library.compiled))
         for prompts in (PROMPTS, PROMPTS[:1], [list(range(128))]):
             backend.forward(prompt_state(setup, prompts))
         assert len(library.compiled) == counts[-1]
-    assert counts == [2 * 8 + 9 if pad else 3, 0]
+    assert counts == [2 * 8 + 9, 0]  # Sizes up to 128 tokens, and 136 rows of logits.
 
 
 def test_the_stand_in_has_only_what_tensorrt_has():

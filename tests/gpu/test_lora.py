@@ -1,10 +1,13 @@
 """Adapters on a GPU: the kernels at the 8B shapes, and whole steps in CUDA graphs against PEFT."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from llmctl import pipeline
 from llmctl.runtime.backends.gpu_ops import GpuOps
+from llmctl.runtime.backends.plain_ops import swiglu
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.models.linear import Linear
 from tests.engine_cases import recipe_for
@@ -29,6 +32,9 @@ def test_the_kernels_beside_and_after_the_product(depth, widths):
         ops.state = dict(zip(op.state, state[1:], strict=True))
         op.reference(expected, ops.linear(state.source, linear), *state)
         assert relative_error(ops.adapted_linear(state.source, linear, op), expected) < 6e-3
+        if len(widths) == 2:
+            got = ops.adapted_gated_linear(state.source, replace(linear, gains=(1.0, 2.0)), op, 0.5)
+            assert relative_error(got, swiglu(expected, (1.0, 2.0), 0.5)) < 2e-2
 
 
 @pytest.mark.parametrize(("backend", "expected"), [("torch", False), ("torch", True), ("tensorrt", True)])

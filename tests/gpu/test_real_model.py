@@ -29,6 +29,7 @@ def test_both_back_ends_say_paris_and_match_the_cpus_perplexity(smollm):
     values = {
         "model": str(smollm),
         "quantization.calibration.dataset": os.environ.get("LLMCTL_TEST_CALIBRATION", "self"),
+        "quantization.calibration.samples": 64,
         "runtime.max_batch_size": 32,
     }
     recipe = load_recipe("fp8.yaml", values={**values, "backend": "tensorrt"})

@@ -91,14 +91,9 @@ def test_plans_pass_their_probes_and_give_the_cpus_logits(family, fp8, dtype, li
     assert logit_error(backend.forward(prompt_state(setup, PROMPTS)), expected) < limit
 
 
-@pytest.mark.parametrize(
-    ("library", "specialize"), [("tensorrt-rtx", False), ("tensorrt-rtx", True), ("tensorrt", False)]
-)
-def test_graphs_and_eager_steps_give_the_tokens_of_transformers(
-    library, specialize, build, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("library", ["tensorrt-rtx", "tensorrt"])
+def test_graphs_and_eager_steps_give_the_tokens_of_transformers(library, build, tmp_path):
     """With `tensorrt` this is the single plan with its plugins inside."""
-    monkeypatch.setattr("llmctl.runtime.backends.tensorrt_start.SPECIALIZE", specialize)
     executor = build("llama", False, "float32", library).start()
     assert executor.backend_name == "tensorrt"
     model, prompts = reference_model(tmp_path / "model"), [*PROMPTS, list(range(150)), [9] * 5]

@@ -75,7 +75,7 @@ def run(engine, team, monkeypatch, caplog):
         return backend.name, backend.forward(prompt_state(setup, PROMPTS))
 
     def run_all(spoil=lambda graphs: None, may_fall_back=False):
-        libraries[:] = [stand_in.StandInLibrary(monkeypatch, 128) for _ in range(2)]
+        libraries[:] = [stand_in.StandInLibrary(monkeypatch, 136) for _ in range(2)]
         for part, library in zip(engine.checkpoint.split(2), libraries, strict=True):
             graphs, _ = stand_in.record_segments(setup_for(part))
             if part.shard.rank:

@@ -11,6 +11,7 @@ from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.linear import linear
+from llmctl.runtime.kernels.lora import Gate, lora
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.sampling import sample
 from llmctl.runtime.kernels.token_scales import quantize_tokens
@@ -161,3 +162,14 @@ def test_lora(count, depth, widths, ranks, dtype, source_dtype, limit):
     assert relative_error(y, expected) < limit
     assert torch.equal(y[state.owners == 0], before[state.owners == 0])
     assert not ranks or relative_error(before, expected) > 0.3
+
+
+@pytest.mark.parametrize(
+    ("count", "scale", "gelu", "limit"), [(20, None, True, 2e-3), (260, 0.05, False, 1e-2)]
+)
+def test_lora_with_the_gate(count, scale, gelu, limit):
+    op, y, state = lora_case(count, 64, [136, 136], [30, 50], F16, F16, DEVICE)
+    whole, out = torch.empty_like(y, dtype=F32), y.new_empty((count, 136), dtype=FP8 if scale else F16)
+    op.reference(whole, y, *state)
+    lora(op, out, y, state, gate=Gate(1.5, 0.5 / (scale or 1), gelu))
+    assert relative_error(out, plain_ops.swiglu(whole, (1.5, 0.5), scale, gelu)) < limit

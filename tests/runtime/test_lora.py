@@ -10,8 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llmctl import LLM, InputError, LoRARequest, SamplingParams
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.formats.frames import write_frames
 from llmctl.runtime.lora.adapter import random_adapter
-from tests.engine_cases import BUILD, tiny_checkpoint
+from tests.engine_cases import BUILD, tiny_checkpoint, tiny_int4
+from tests.format_cases import tiny_gptq
 from tests.lora_cases import KINDS, generate_with, peft_model, save_adapter
 from tests.runtime.fake_runner import FakeRunner, fake_executor
 from tests.runtime.helpers import random_prompts, start, tokens_of
@@ -26,27 +29,43 @@ def adapters(tiny_llama, tmp_path_factory):
     return [save_adapter(tiny_llama, parent / name, seed, **KINDS[name]) for seed, name in enumerate(KINDS)]
 
 
-@pytest.mark.parametrize(
-    ("family", "fp8"), [("llama", False), ("qwen3", False), ("gemma3_text", False), ("llama", True)]
-)
-def test_a_mixed_batch_has_pefts_logits(family, fp8, tmp_path):
-    folder = tiny_checkpoint(tmp_path / "model", family, fp8=fp8)
+@pytest.mark.parametrize("base", ["llama", "qwen3", "gemma3_text", "fp8", tiny_int4, tiny_gptq])
+def test_a_mixed_batch_has_pefts_logits(base, tmp_path):
+    folder, fp8 = tmp_path / "model", base == "fp8"
+    folder = base(folder) if callable(base) else tiny_checkpoint(folder, "llama" if fp8 else base, fp8=fp8)
     if fp8:
         (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     requests = [None, *(save_adapter(folder, tmp_path / name, **KINDS[name]) for name in KINDS)]
     prompts, executor, seen = random_prompts([9, 150, 30, 2, 17]), start(folder, **KEYS), {}
     executor.observe_logits = lambda request, at, logits: seen.setdefault(request, []).append(logits.clone())
     outputs = generate_with(executor, prompts, requests, max_tokens=1, prompt_logprobs=True)
-    base = peft_model(folder, None)
+    unadapted = peft_model(folder, None)
     for prompt, request, output in zip(prompts, requests, outputs, strict=True):
         with torch.no_grad():
             expected, plain = (
-                each(torch.tensor([prompt])).logits[0] for each in (peft_model(folder, request), base)
+                each(torch.tensor([prompt])).logits[0] for each in (peft_model(folder, request), unadapted)
             )
         errors = (torch.cat(seen[output]) - expected).norm(dim=1) / expected.norm(dim=1)
         # In FP8, a value on a boundary may round the other way, and its row with it.
         assert (errors.median() if fp8 else errors.max()) < (5e-3 if fp8 else 1e-4)
         assert request is None or (plain - expected).norm() > 0.02 * expected.norm()
+
+
+def test_an_adapter_for_the_original_model_suits_one_that_awq_has_smoothed(tiny_llama, adapters, tmp_path):
+    """As in an AWQ export, factors move from the projections into the norms, but nothing is rounded."""
+    folder, (prompt,) = shutil.copytree(tiny_llama, tmp_path / "model"), random_prompts([20])
+    tensors, factors = load_file(folder / "model.safetensors"), torch.linspace(0.2, 5, 64)
+    for name in tensors:
+        if name.endswith("layernorm.weight"):
+            tensors[name] = tensors[name] * factors
+        elif name.split(".")[-2] in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"):
+            tensors[name] = tensors[name] / factors
+    save_file(tensors, tmp_path / "smoothed")
+    (tmp_path / "smoothed").replace(folder / "model.safetensors")
+    expected = [reference_greedy(peft_model(tiny_llama, adapters[0]), prompt, 8)]
+    assert tokens_of(generate_with(start(folder, **KEYS), [prompt], adapters[:1], max_tokens=8)) != expected
+    write_frames(Checkpoint.open(tiny_llama), Checkpoint.open(folder))
+    assert tokens_of(generate_with(start(folder, **KEYS), [prompt], adapters[:1], max_tokens=8)) == expected
 
 
 def test_nothing_leaks_between_adapters_through_the_prefix_cache(tiny_llama, adapters):
