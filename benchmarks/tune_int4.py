@@ -1,10 +1,10 @@
 """Check and time the INT4 kernel's settings at the Llama-3.1-8B shapes, for runtime/kernels/tuning.py.
 
-    python -m benchmarks.tune_int4 [SECONDS]
+    python -m benchmarks.tune_int4 [SECONDS [ROWS ...]]
 
-Candidates are compiled in parallel, most important first, for part of the time. Each group of row counts
+Candidates are compiled in parallel, most important first, for part of the time. Each row count
 then runs in its own process, so a crash loses little. A setting is printed as rows, columns, slices, warps
-and stages, with `s` if it smooths. Every time is in microseconds and includes a norm.
+and stages. Every time is in microseconds and includes a norm.
 """
 
 import multiprocessing
@@ -27,13 +27,14 @@ from tests.kernel_cases import relative_error
 
 DEVICE, BF16 = "cuda", torch.bfloat16
 PRODUCTS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
-SMOOTHED = ("out", "down")
+SMOOTHED = ("out",)
 SETTINGS = {
     1: [(2, 32, 8, 8, 4), (2, 16, 4, 4, 4), (2, 32, 4, 4, 4), (2, 16, 8, 8, 4), (2, 32, 16, 16, 3),
         (2, 64, 4, 4, 3), (2, 32, 2, 2, 5), (2, 32, 8, 8, 7), (2, 16, 4, 4, 7), (2, 32, 4, 4, 3),
         (8, 32, 8, 8, 4), (8, 32, 4, 4, 4), (8, 64, 1, 4, 4)],
-    8: [(8, 32, 8, 8, 4), (8, 32, 4, 4, 4), (8, 16, 4, 4, 4), (8, 64, 4, 4, 3), (8, 64, 1, 4, 4)],
-    16: [(16, 32, 8, 8, 3), (16, 32, 4, 4, 4), (16, 64, 2, 2, 4), (16, 64, 1, 4, 5), (16, 128, 1, 4, 4)],
+    8: [(8, 32, 16, 16, 3), (8, 32, 8, 8, 4), (8, 32, 4, 4, 4), (8, 16, 4, 4, 4), (8, 64, 4, 4, 3),
+        (8, 64, 1, 4, 4)],
+    16: [(16, 32, 8, 8, 4), (16, 32, 4, 4, 4), (16, 64, 2, 2, 4), (16, 64, 1, 4, 5), (16, 128, 1, 4, 4)],
     64: [(32, 32, 4, 4, 4), (32, 64, 4, 4, 3), (16, 64, 1, 4, 5), (32, 64, 1, 4, 5), (64, 64, 1, 4, 4),
          (64, 128, 1, 8, 4), (64, 128, 1, 4, 3)],
     128: [(32, 64, 1, 4, 5), (64, 64, 1, 4, 4), (128, 128, 1, 8, 3), (128, 256, 1, 8, 3)],
@@ -41,13 +42,10 @@ SETTINGS = {
           (256, 128, 1, 8, 3)],
 }  # fmt: skip
 SETTINGS[512] = SETTINGS[1024] = SETTINGS[256][1:]
-GROUPS = [(1,), (8, 16, 64, 128, 256, 512, 1024)]
 
 
-def candidates(name: str, count: int) -> list[Int4Tiles]:
-    plain = [Int4Tiles(*setting, ahead=1024) for setting in SETTINGS[count]]
-    smoothing = count == 1 and name in SMOOTHED
-    return plain + [tiles._replace(smooths=True) for tiles in plain[:5] if smoothing]
+def candidates(count: int) -> list[Int4Tiles]:
+    return [Int4Tiles(*setting, ahead=1024) for setting in SETTINGS[count]]
 
 
 @cache
@@ -96,7 +94,7 @@ def microseconds(run: Callable[[], object]) -> float:
 
 
 def label(tiles: Int4Tiles | None) -> str:
-    return ",".join(map(str, tiles[:5])) + "s" * tiles.smooths if tiles else "cuBLAS"
+    return ",".join(map(str, tiles[:5])) if tiles else "cuBLAS"
 
 
 def rank(name: str, count: int, compiled: set[tuple[str, Int4Tiles]]) -> list[Int4Tiles | None]:
@@ -113,7 +111,7 @@ def rank(name: str, count: int, compiled: set[tuple[str, Int4Tiles]]) -> list[In
             multiply(x, linear, tiles)
 
     times, failures = {}, []
-    ready = [tiles for tiles in candidates(name, count) if (name, tiles) in compiled]
+    ready = [tiles for tiles in candidates(count) if (name, tiles) in compiled]
     for tiles in [*ready, None] if count >= 128 else ready:
         try:
             if (error := relative_error(multiply(x, first, tiles), expected)) < 0.01:
@@ -153,12 +151,11 @@ def tune_layer(count: int, ranked: dict[str, list]) -> None:
     print(f"layer {count}: {times[best['down']]:.1f} with", *(f"{label(t)}+{t.ahead}" for t in best.values()))
 
 
-def measure(counts: tuple[int, ...], compiled: set[tuple[str, Int4Tiles]]) -> None:
+def measure(count: int, compiled: set[tuple[str, Int4Tiles]]) -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
-    for count in counts:
-        ranked = {name: rank(name, count, compiled) for name in PRODUCTS}
-        if count <= 8 and all(ranked.values()):
-            tune_layer(count, ranked)
+    ranked = {name: rank(name, count, compiled) for name in PRODUCTS}
+    if count <= 16 and all(ranked.values()):
+        tune_layer(count, ranked)
     sys.stdout.flush()
 
 
@@ -172,9 +169,9 @@ def compile_one(job: tuple[str, Int4Tiles | None]) -> tuple[str, Int4Tiles | Non
     return job
 
 
-def main(seconds: float) -> None:
+def main(seconds: float, counts: list[int]) -> None:
     start, context, compiled = time.monotonic(), multiprocessing.get_context("fork"), set()
-    jobs = [(name, tiles) for count, name in product(SETTINGS, PRODUCTS) for tiles in candidates(name, count)]
+    jobs = [(name, tiles) for count, name in product(counts, PRODUCTS) for tiles in candidates(count)]
     jobs = list(dict.fromkeys([*product(PRODUCTS, [None]), *jobs]))
     with context.Pool(min(16, multiprocessing.cpu_count())) as pool:
         results = pool.imap_unordered(compile_one, jobs)
@@ -184,8 +181,8 @@ def main(seconds: float) -> None:
         except multiprocessing.TimeoutError:
             pass
     print(f"compiled {len(compiled)} of {len(jobs)} in {time.monotonic() - start:.0f} s", flush=True)
-    for counts in GROUPS:
-        child = context.Process(target=measure, args=(counts, compiled))
+    for count in counts:
+        child = context.Process(target=measure, args=(count, compiled))
         child.start()
         child.join(max(0, start + seconds - time.monotonic()))
         child.kill()
@@ -193,4 +190,4 @@ def main(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 24)
+    main(float(sys.argv[1]) if sys.argv[1:] else 120, [int(rows) for rows in sys.argv[2:]] or list(SETTINGS))

@@ -13,13 +13,13 @@ from llmctl.quant.checkpoints import group_size, sample_count
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
 from llmctl.quant.samples import dataset_samples, own_samples
+from llmctl.quant.smoothing import finish_awq
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import CalibrationConfig, Recipe
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.corpus import HubUnreachableError
 from llmctl.runtime.device import default_device, require_fp8
 from llmctl.runtime.files import read_json
-from llmctl.runtime.formats.frames import write_frames
 from llmctl.runtime.models.config import ModelConfig
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
@@ -72,7 +72,7 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
     modelopt_steps.measure_ranges(model, algo, recipe.quantization.kv_cache, samples, size)
     modelopt_steps.export(model, _stored_dtype(source), folder)
     if algo == "int4_awq":
-        write_frames(source, Checkpoint.open(folder))
+        finish_awq(source, Checkpoint.open(folder))
     del model
     gc.collect()
     torch.cuda.empty_cache()

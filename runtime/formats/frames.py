@@ -1,7 +1,7 @@
 """How a checkpoint's activations differ from those of the model that it was made from.
 
-AWQ moves a factor for each channel out of a projection's weights and into the norm before it. The model
-computes the same, but an adapter that was trained on the original would see the wrong input.
+AWQ moves a factor for each channel out of a projection's weights and into the norm or projection before
+it. The model computes the same, but an adapter that was trained on the original would not fit it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 FRAMES = "adapter_frames.tensors"
 """Safetensors under another suffix, since some programs take every such file for weights."""
-FED_BY = {"attention_norm": "qkv", "mlp_norm": "gate_up"}
 
 
 def adapter_frames(checkpoint: Checkpoint, part_name: str) -> tuple[Tensor | None, Tensor | None]:
@@ -41,24 +40,3 @@ def adapter_frames(checkpoint: Checkpoint, part_name: str) -> tuple[Tensor | Non
     except SafetensorError as error:
         raise InputError(f"{path} is damaged ({error}); quantize the model again") from None
     return inputs, outputs
-
-
-def write_frames(original: Checkpoint, export: Checkpoint) -> None:
-    """From the norms as they are stored, so that their rounding is accounted for too."""
-    import torch
-    from safetensors.torch import save_file
-
-    from llmctl.runtime.models.tensors import open_tensors
-
-    config = original.config
-    frames: dict[str, Tensor] = {}
-    both = [open_tensors(checkpoint, torch.device("cpu")) for checkpoint in (original, export)]
-    for layer in range(config.num_layers):
-        for role, product in FED_BY.items():
-            name = f"model.layers.{layer}.{dict(config.norms)[role]}.weight"
-            before, after = (
-                each.read(name, (config.hidden_size,)).float() + config.norm_offset for each in both
-            )
-            factors = torch.where((before == 0) | (after == 0), 1.0, after / before)
-            frames |= {f"{part.name}.input": factors.clone() for part in original.parts(layer, product)}
-    save_file(frames, export.folder / FRAMES)

@@ -65,7 +65,7 @@ def prefetch(addresses):
 
 @triton.jit(do_not_specialize=["count", "ahead"])
 def int4_linear_kernel(
-    out, x, weight, groups, smoothing, bias, count, ahead,
+    out, x, weight, groups, bias, count, ahead,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr,
     PTX: tl.constexpr, CHAINED: tl.constexpr,
@@ -109,8 +109,6 @@ def int4_linear_kernel(
             depth = at + words[:, None]
             inside = (rows[None, :] < count) & (depth < DEPTH) if DEPTH % 128 else rows[None, :] < count
             a = tl.load(x + rows[None, :] * DEPTH + depth, inside, other=0.0)
-            if smoothing is not None:
-                a *= tl.load(smoothing + depth % DEPTH if DEPTH % 128 else smoothing + depth)
             acc = tl.dot(widen(packed, group, run, x.dtype.element_ty, PTX), a, acc)
     total = tl.sum(acc, axis=0) if SLICES > 1 else acc
     if bias is not None:
@@ -177,15 +175,15 @@ def unpacked(weights: Int4Linear) -> torch.Tensor:
 
 def linear(x: torch.Tensor, weights: Int4Linear, tiles: Int4Tiles, *, gate: bool = False) -> torch.Tensor:
     """The product, or with `gate` the gated activation of its halves."""
-    smoothing = weights.smoothing if tiles.smooths and weights.order is None else None
-    x = arranged(x, weights) if smoothing is None else x
-    parts = 2 if gate else 1
+    x, parts = arranged(x, weights), 2 if gate else 1
+    # Programs that start early crowd onto the first multiprocessors to come free, a loss if they run long.
+    launch = chained(x.device) if tiles.slices > 1 else {"CHAINED": False}
     count, width = len(x), weights.width // parts
     out = x.new_empty((count, width))
     int4_linear_kernel[(triton.cdiv(count, tiles.rows), triton.cdiv(width, tiles.columns // parts))](
-        out, x, weights.weight, weights.groups.view(torch.int32), smoothing, weights.bias, count, tiles.ahead,
+        out, x, weights.weight, weights.groups.view(torch.int32), weights.bias, count, tiles.ahead,
         width, weights.depth, weights.group_size, gate, weights.gelu,
         tiles.rows, tiles.columns, tiles.slices, x.is_cuda,
-        num_warps=tiles.warps, num_stages=tiles.stages, **chained(x.device),
+        num_warps=tiles.warps, num_stages=tiles.stages, **launch,
     )  # fmt: skip
     return out

@@ -49,8 +49,6 @@ class Int4Tiles(NamedTuple):
     stages: int
     ahead: int = 0
     """The weights of so many inputs are fetched into the L2 cache before the input is ready."""
-    smooths: bool = False
-    """Whether the product multiplies its input by the smoothing itself, which saves a launch."""
 
 
 # Up to so many rows: the tiles for a narrow, a wide and a gated product. None leaves it to cuBLASLt.
@@ -65,16 +63,16 @@ LINEAR_TIERS = {
     2**31: (None, None, _LARGE),
 }  # fmt: skip
 
-# The same for INT4 weights, which are unpacked for cuBLAS beyond the last tier. Start-up's steps reach each.
+# Up to so many rows: the tiles for an ordinary, a deep and a wide INT4 product. Start-up's steps reach each
+# tier. Beyond the last, the weights are unpacked for cuBLAS. Only the first tier has been tuned.
 INT4_TIERS = {
-    2: (Int4Tiles(2, 32, 8, 8, 4, 4096, True), Int4Tiles(2, 16, 4, 4, 4, 4096),
-        Int4Tiles(2, 32, 4, 4, 4, 1024)),
-    8: (Int4Tiles(8, 32, 8, 8, 4, 4096), Int4Tiles(8, 32, 4, 4, 4, 4096), Int4Tiles(8, 64, 4, 4, 3, 1024)),
-    16: (Int4Tiles(16, 32, 8, 8, 3, 4096), Int4Tiles(16, 32, 4, 4, 4, 4096), Int4Tiles(16, 64, 1, 4, 4)),
-    64: (Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(64, 128, 1, 8, 4)),
-    128: (Int4Tiles(64, 64, 1, 4, 4), Int4Tiles(64, 64, 1, 4, 4), Int4Tiles(128, 128, 1, 8, 3)),
-    512: (Int4Tiles(64, 128, 1, 8, 4), Int4Tiles(128, 128, 1, 8, 3), Int4Tiles(128, 128, 1, 8, 3)),
-}  # fmt: skip
+    2: (Int4Tiles(2, 16, 4, 4, 4, 1024), Int4Tiles(2, 32, 16, 16, 3, 2048), Int4Tiles(2, 32, 4, 4, 3)),
+    8: (Int4Tiles(8, 32, 4, 4, 4, 1024), Int4Tiles(8, 32, 16, 16, 3, 2048), Int4Tiles(8, 64, 4, 4, 3)),
+    16: (Int4Tiles(16, 32, 4, 4, 4, 1024), Int4Tiles(16, 32, 8, 8, 4, 2048), Int4Tiles(16, 64, 1, 4, 4)),
+    64: (Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(32, 32, 4, 4, 4), Int4Tiles(64, 128, 1, 8, 4)),
+    128: (Int4Tiles(64, 64, 1, 4, 4), Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(128, 128, 1, 8, 3)),
+    512: (Int4Tiles(128, 128, 1, 8, 3), Int4Tiles(64, 128, 1, 8, 4), Int4Tiles(128, 128, 1, 8, 3)),
+}
 _MODEST_INT4_TIERS = {
     8: Int4Tiles(8, 32, 4, 4, 3),
     16: Int4Tiles(16, 32, 4, 4, 3),
@@ -109,7 +107,7 @@ def linear_tiles(count: int, weight: torch.Tensor, gated: bool) -> LinearTiles |
 
 def int4_tiles(count: int, linear: Int4Linear, gated: bool) -> Int4Tiles | None:
     if is_hopper(linear.weight.device):
-        kind = 2 if gated or linear.width > 16384 else 0 if linear.width <= 4096 else 1
+        kind = 2 if gated or linear.width > 16384 else 1 if linear.depth > 2 * linear.width else 0
         tiles = next((tiles[kind] for rows, tiles in INT4_TIERS.items() if count <= rows), None)
     else:
         tiles = next((tiles for rows, tiles in _MODEST_INT4_TIERS.items() if count <= rows), None)

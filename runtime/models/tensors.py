@@ -106,8 +106,8 @@ class RandomTensors:
             )
 
     def __contains__(self, name: str) -> bool:
-        if name.endswith("pre_quant_scale"):  # An export folds the others into the norms.
-            return name.endswith(("o_proj.pre_quant_scale", "down_proj.pre_quant_scale"))
+        if name.endswith("pre_quant_scale"):  # `quantize` folds the others into what precedes them.
+            return name.endswith("o_proj.pre_quant_scale")
         return not name.startswith("lm_head") or (name == "lm_head.weight" and not self._tied)
 
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:

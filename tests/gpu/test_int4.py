@@ -26,8 +26,8 @@ BF16, F16, GPU = torch.bfloat16, torch.float16, torch.device("cuda", 0)
     [
         ((6144, 4096), F16, {"shuffled": True, "biased": True}, (1, 100)),
         ((4096, 4096), BF16, {"smoothed": True}, (1, 7, 1001)),
-        ((28672, 4096), BF16, {}, (2, 16, 300, 1001)),
-        ((4096, 14336), BF16, {"smoothed": True}, (1, 33)),
+        ((28672, 4096), BF16, {}, (2, 7, 16, 300, 1001)),
+        ((4096, 14336), BF16, {}, (1, 7, 16, 33)),
     ],
 )
 def test_products(shape, dtype, options, counts):

@@ -1,18 +1,22 @@
+import json
+
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from llmctl import InputError, load_recipe, quant
 from llmctl.bench.baseline import load_model
 from llmctl.builder import build_engine
 from llmctl.quant import modelopt_steps
 from llmctl.quant.record import CalibrationRecord
+from llmctl.quant.smoothing import finish_awq
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.formats import adapter_frames
 from llmctl.runtime.probes import logit_error
-from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint
+from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint, tiny_int4
+from tests.format_cases import our_logits
 from tests.tiny_models import reference_model
 
 CPU = torch.device("cpu")
@@ -57,29 +61,45 @@ def test_the_runtime_gives_the_logits_of_modelopts_simulation(awq):
 
 
 def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
-    """The norms' outputs differ by the input factors exactly, and the matrices by both up to rounding."""
+    """Rounding aside, each projection's input and output are the original model's times its factors."""
     source, checkpoint, _ = awq
     checkpoint = build_engine(
         recipe_for(source, backend="torch"), checkpoint.folder, tmp_path / "engine"
     ).checkpoint
     original, ours = reference_model(source), load_model(checkpoint, torch.float32, CPU)
-    x, config, moved = torch.randn(3, 64), checkpoint.config, []
-    for product in config.products:
-        for part in checkpoint.parts(1, product):
-            inputs, outputs = adapter_frames(checkpoint, part.name)
-            before, after = (model.get_submodule(part.name).weight for model in (original, ours))
-            assert outputs is None
-            assert logit_error(after if inputs is None else after * inputs, before) < 0.2
-            if role := {"qkv": "attention_norm", "gate_up": "mlp_norm"}.get(product):
-                name = f"model.layers.1.{dict(config.norms)[role]}"
-                torch.testing.assert_close(
-                    ours.get_submodule(name)(x), original.get_submodule(name)(x) * inputs
+    seen = [{}, {}]
+    for model, values in zip((original, ours), seen, strict=True):
+        for name, module in model.named_modules():
+            module.register_forward_hook(
+                lambda _, inputs, output, name=name, values=values: values.update({name: (*inputs, output)})
+            )
+    parts = [part for product in checkpoint.config.products for part in checkpoint.parts(1, product)]
+    frames = {part.name: adapter_frames(checkpoint, part.name) for part in parts}
+    assert [[each is not None for each in pair] for pair in frames.values()] == [
+        *[[True, False]] * 3, [False, False], [True, False], [True, True], [True, False]
+    ]  # fmt: skip
+    assert all((each - 1).abs().max() > 0.05 for pair in frames.values() for each in pair if each is not None)
+    with torch.no_grad():
+        for layer in range(2):  # The rounding is taken out, once it is known to be only that.
+            for part in (
+                part for product in checkpoint.config.products for part in checkpoint.parts(layer, product)
+            ):
+                inputs, outputs = (
+                    torch.ones(1) if each is None else each for each in adapter_frames(checkpoint, part.name)
                 )
-                moved.append((inputs - 1).abs().max())
-            else:
-                assert inputs is None
-                assert f"{part.name}.pre_quant_scale" in load_file(checkpoint.folder / "model.safetensors")
-    assert min(moved) > 0.05
+                exact, rounded = (
+                    original.get_submodule(part.name).weight * outputs[:, None] / inputs,
+                    ours.get_submodule(part.name).weight,
+                )
+                assert logit_error(rounded, exact) < 0.2
+                rounded.copy_(exact)
+        for model in (original, ours):
+            model(torch.tensor([PROMPTS[0]]))
+    for name, pair in frames.items():
+        for before, after, factors in zip(seen[0][name], seen[1][name], pair, strict=True):
+            torch.testing.assert_close(
+                after, before if factors is None else before * factors, atol=1e-4, rtol=1e-3
+            )
     assert adapter_frames(Checkpoint.open(source), "model.layers.1.mlp.up_proj") == (None, None)
 
 
@@ -94,6 +114,18 @@ def test_a_16_bit_model_with_an_fp8_cache_stays_16_bit(tmp_path):
     assert 0 < tensors[f"{layer}.k_proj.k_scale"] < 0.1
     record = CalibrationRecord.read(checkpoint.folder)
     assert 0.8 < record.perplexity_after / record.perplexity_before < 1.5
+
+
+def test_folding_down_into_up_keeps_the_logits_of_a_sharded_export(tmp_path):
+    folder = tiny_int4(tmp_path / "model")
+    expected, tensors = our_logits(folder), load_file(folder / "model.safetensors")
+    shards = {name: f"model-{int('down_proj' in name)}.safetensors" for name in tensors}
+    for file in set(shards.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if shards[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    finish_awq(Checkpoint.open(folder), Checkpoint.open(folder))
+    assert "down_proj.pre_quant_scale" not in (folder / "model.safetensors.index.json").read_text()
+    assert logit_error(our_logits(folder), expected) < 1e-5
 
 
 def test_a_group_size_that_does_not_divide_the_model_is_refused(tiny_llama, tmp_path):

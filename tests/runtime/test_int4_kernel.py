@@ -27,11 +27,11 @@ def seeded(monkeypatch):
 @pytest.mark.parametrize(
     ("inputs", "group_size", "options", "tiles"),
     [
-        (512, 128, {"smoothed": True}, Int4Tiles(2, 32, 2, 2, 3, 1024, smooths=True)),
-        (192, 64, {"smoothed": True, "biased": True}, Int4Tiles(8, 32, 2, 2, 3, smooths=True)),
+        (512, 128, {"smoothed": True}, Int4Tiles(2, 32, 2, 2, 3, 1024)),
+        (192, 64, {"smoothed": True, "biased": True}, Int4Tiles(8, 32, 2, 2, 3)),
         (96, 32, {"biased": True}, Int4Tiles(16, 64, 1, 4, 3, 4096)),
         (256, 256, {"smoothed": True}, Int4Tiles(2, 16, 1, 1, 3)),
-        (200, 48, {"shuffled": True, "smoothed": True}, Int4Tiles(8, 32, 1, 1, 3, smooths=True)),
+        (200, 48, {"shuffled": True, "smoothed": True}, Int4Tiles(8, 32, 1, 1, 3)),
     ],
 )
 def test_every_path_computes_the_product_of_the_unpacked_codes(inputs, group_size, options, tiles):

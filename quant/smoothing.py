@@ -1,0 +1,61 @@
+"""Finishing an AWQ export: one more smoothing is folded away, and all that moved is recorded for adapters."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.files import read_json
+from llmctl.runtime.formats.frames import FRAMES
+from llmctl.runtime.models.tensors import open_tensors
+
+FED_BY = {"attention_norm": "qkv", "mlp_norm": "gate_up"}
+CPU = torch.device("cpu")
+
+
+def finish_awq(original: Checkpoint, export: Checkpoint) -> None:
+    save_file({**_moved_into_norms(original, export), **_move_into_up(export)}, export.folder / FRAMES)
+
+
+def _moved_into_norms(original: Checkpoint, export: Checkpoint) -> dict[str, torch.Tensor]:
+    """From the norms as they are stored, so that their rounding is accounted for too."""
+    config, both = original.config, [open_tensors(checkpoint, CPU) for checkpoint in (original, export)]
+    frames: dict[str, torch.Tensor] = {}
+    for layer in range(config.num_layers):
+        for role, product in FED_BY.items():
+            name = f"model.layers.{layer}.{dict(config.norms)[role]}.weight"
+            before, after = (
+                each.read(name, (config.hidden_size,)).float() + config.norm_offset for each in both
+            )
+            factors = torch.where((before == 0) | (after == 0), 1.0, after / before)
+            frames |= {f"{part.name}.input": factors.clone() for part in original.parts(layer, product)}
+    return frames
+
+
+def _move_into_up(export: Checkpoint) -> dict[str, torch.Tensor]:
+    """The MLP's activation is linear in up's output, so up's scales can carry down's smoothing.
+
+    That changes no code, and saves each layer a pass over its widest activation.
+    """
+    stored, config = open_tensors(export, CPU), export.config
+    frames, factors, folded = {}, {}, set()
+    for layer in range(config.num_layers):
+        up, down = (export.parts(layer, product)[-1].name for product in ("gate_up", "down"))
+        smoothing = stored.read(f"{down}.pre_quant_scale", (config.intermediate_size,)).float()
+        frames[f"{up}.output"], frames[f"{down}.input"] = smoothing.clone(), smoothing.clone()
+        factors[f"{up}.weight_scale"], factors[f"{up}.bias"] = smoothing[:, None], smoothing
+        folded.add(f"{down}.pre_quant_scale")
+    for file in export.weight_files():
+        tensors = {
+            name: (tensor * factors[name]).to(tensor.dtype) if name in factors else tensor
+            for name, tensor in load_file(file).items()
+            if name not in folded
+        }
+        save_file(tensors, file.with_suffix(".new"), {"format": "pt"})
+        file.with_suffix(".new").replace(file)
+    index_file = export.folder / "model.safetensors.index.json"
+    if index := read_json(index_file, required=False):
+        index["weight_map"] = {name: file for name, file in index["weight_map"].items() if name not in folded}
+        index_file.write_text(json.dumps(index, indent=2))
+    return frames
