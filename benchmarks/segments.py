@@ -107,6 +107,8 @@ class Variant:
     ops: type[SegmentOps] = SegmentOps
     profiles: tuple[Range, ...] = (Range(1, USUAL_TOKENS, 8192),)
     """Each is built as a plan of its own, and a size runs on the first that holds it."""
+    target: str | None = None
+    """Default: this GPU."""
 
 
 VARIANTS = {
@@ -115,6 +117,7 @@ VARIANTS = {
         profiles=(Range(1, 1, 16), Range(17, 256, 512), Range(513, 8192, 8192))
     ),
     "fixed-shapes": Variant(profiles=tuple(Range(size, size, size) for size in SIZES)),
+    "built-for-sm89": Variant(target="sm89"),
     "bf16-scales": Variant(HalfScales),
     "float32-products": Variant(Float32Products),
     "input-major-weights": Variant(InputMajorWeights),
@@ -220,7 +223,8 @@ def measure(variant: Variant, folder: Path, lock: FileLock) -> Iterator[dict[str
     device, model = torch.device("cuda"), random_model(folder, SHAPE)
     graphs, captured = whole_segments(model, variant.ops), {}
     files = {
-        profile: compile_plans(graphs, profile, find_gpu().target, folder) for profile in variant.profiles
+        profile: compile_plans(graphs, profile, variant.target or find_gpu().target, folder)
+        for profile in variant.profiles
     }
     plans = Plans(load_library(RTX), list(chain(*files.values())), device)
     for rows in SIZES:

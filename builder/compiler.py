@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmctl.builder.graph import Graph
-from llmctl.runtime.backends.choice import RTX_SUPPORTED
+from llmctl.runtime import machine
+from llmctl.runtime.backends.choice import RTX_STAND_INS, RTX_SUPPORTED
 from llmctl.runtime.backends.tensorrt_library import PlanError, load_library
 from llmctl.runtime.backends.tensorrt_plugin import register_plugins
 from llmctl.runtime.machine import RTX
@@ -26,6 +27,8 @@ Profile = Mapping[str, Range]
 
 class Compiler:
     def __init__(self, library: str, targets: Sequence[str]) -> None:
+        if not (gpu := machine.find_gpu()) or [*targets] != [gpu.target]:
+            targets = list(dict.fromkeys(RTX_STAND_INS.get(target, target) for target in targets))
         self._library, self._targets = load_library(library), targets
         if library != RTX:
             register_plugins(self._library.trt)

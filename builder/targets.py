@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime import machine
-from llmctl.runtime.backends.choice import RTX_SUPPORTED, supported
+from llmctl.runtime.backends.choice import RTX_STAND_INS, RTX_SUPPORTED, supported
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.machine import FULL, RTX
 from llmctl.runtime.manifest import PlanSpec
@@ -49,10 +49,11 @@ def choose_toolchain(recipe: Recipe) -> Toolchain | str:
         return "TensorRT is not installed"
     if gpu and not required and not supported(library, gpu):
         return f"NVIDIA does not support {library} on {gpu}; `--backend tensorrt` builds them anyway"
-    if not local and (others := [target for target in targets if target not in RTX_SUPPORTED]):
+    portable = sorted({*RTX_SUPPORTED, *RTX_STAND_INS}, key=lambda name: int(name[2:]))
+    if not local and (others := [target for target in targets if target not in portable]):
         raise InputError(
             f"build.targets: {RTX} builds for {others[0]} only on such a GPU, and as the only target; "
-            f"anywhere, it builds for {', '.join(RTX_SUPPORTED)}"
+            f"anywhere, it builds for {', '.join(portable)}"
         )
     return Toolchain(library, version, targets)
 

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -52,14 +53,16 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
         compile_graph(ops.graph)
         return [step]
 
-    for part in checkpoint.split(recipe.build.tensor_parallel_size):
-        steps = record(part)
-        for step in steps:
-            if isinstance(step, RunPlan):
-                step.plan = part.plan_prefix + step.plan
-        program = Program(max_rows=rows.most, steps=steps, takes_adapters=recipe.build.enable_lora)
-        program.write(folder, part.plan_prefix)
-    make_probes(checkpoint, dtype, limits, recipe.trust_remote_code).write(folder / PROBES)
+    with ThreadPoolExecutor(1) as pool:  # TensorRT compiles on one core, and lets Python run meanwhile.
+        probes = pool.submit(make_probes, checkpoint, dtype, limits, recipe.trust_remote_code)
+        for part in checkpoint.split(recipe.build.tensor_parallel_size):
+            steps = record(part)
+            for step in steps:
+                if isinstance(step, RunPlan):
+                    step.plan = part.plan_prefix + step.plan
+            program = Program(max_rows=rows.most, steps=steps, takes_adapters=recipe.build.enable_lora)
+            program.write(folder, part.plan_prefix)
+    probes.result().write(folder / PROBES)
     advance()
 
 

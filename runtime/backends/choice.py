@@ -9,6 +9,8 @@ from llmctl.runtime.manifest import PlanSpec
 
 RTX_SUPPORTED = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 """The GPUs that NVIDIA supports TensorRT-RTX on, and that it can build for without having one."""
+RTX_STAND_INS = {"sm90": "sm89"}
+"""It can't name these, but they run the plans of another target: kernels are compiled where a plan runs."""
 
 
 @dataclass(frozen=True)

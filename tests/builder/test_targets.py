@@ -18,6 +18,7 @@ from tests.engine_cases import recipe_for
     [
         (None, None, "auto", None, ("tensorrt-rtx", ("sm89",))),
         (None, "11.0", "tensorrt", None, ("tensorrt-rtx", ("sm89",))),
+        (None, None, "auto", ["h100"], ("tensorrt-rtx", ("sm90",))),
         ("sm120", None, "auto", None, ("tensorrt-rtx", ("sm120",))),
         ("sm90", None, "tensorrt", None, ("tensorrt-rtx", ("sm90",))),
         ("sm90", None, "auto", ["RTX 5090", "L4", "sm_89"], ("tensorrt-rtx", ("sm89", "sm120"))),

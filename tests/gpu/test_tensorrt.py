@@ -103,6 +103,17 @@ def test_graphs_and_eager_steps_give_the_tokens_of_transformers(library, build, 
     executor.close()
 
 
+def test_plans_that_were_built_without_a_gpu_run_on_it(tmp_path, monkeypatch):
+    source = tiny_checkpoint(tmp_path / "model", fp8=True)
+    recipe = recipe_for(source, {"targets": [machine.find_gpu().target], "library": "tensorrt-rtx"})
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # For the child that compiles.
+        engine = build_engine(recipe, source, tmp_path / "engine")
+    (backend, setup), cpu = load(engine), setup_for(source)
+    expected = TorchBackend(cpu).forward(prompt_state(cpu, PROMPTS))
+    assert logit_error(backend.forward(prompt_state(setup, PROMPTS)), expected) < 0.2
+
+
 def test_a_wrong_scale_in_a_real_plan_is_caught(build, monkeypatch):
     compile_graph = Compiler.compile
 
