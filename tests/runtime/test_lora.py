@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llmctl import LLM, InputError, LoRARequest, SamplingParams
+from llmctl.quant.smoothing import finish_awq
 from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.formats.frames import write_frames
 from llmctl.runtime.lora.adapter import random_adapter
 from tests.engine_cases import BUILD, tiny_checkpoint, tiny_int4
 from tests.format_cases import tiny_gptq
@@ -60,11 +60,16 @@ def test_an_adapter_for_the_original_model_suits_one_that_awq_has_smoothed(tiny_
             tensors[name] = tensors[name] * factors
         elif name.split(".")[-2] in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"):
             tensors[name] = tensors[name] / factors
+    for layer in range(2):  # Down's smoothing goes into up's weights, as there are no scales to carry it.
+        mlp, smoothing = f"model.layers.{layer}.mlp", torch.linspace(0.2, 5, 96)
+        tensors[f"{mlp}.up_proj.weight"] *= smoothing[:, None]
+        tensors[f"{mlp}.down_proj.weight"] = tensors[f"{mlp}.down_proj.weight"] / smoothing
+        tensors[f"{mlp}.down_proj.pre_quant_scale"] = smoothing
     save_file(tensors, tmp_path / "smoothed")
     (tmp_path / "smoothed").replace(folder / "model.safetensors")
     expected = [reference_greedy(peft_model(tiny_llama, adapters[0]), prompt, 8)]
     assert tokens_of(generate_with(start(folder, **KEYS), [prompt], adapters[:1], max_tokens=8)) != expected
-    write_frames(Checkpoint.open(tiny_llama), Checkpoint.open(folder))
+    finish_awq(Checkpoint.open(tiny_llama), Checkpoint.open(folder))
     assert tokens_of(generate_with(start(folder, **KEYS), [prompt], adapters[:1], max_tokens=8)) == expected
 
 
