@@ -15,7 +15,7 @@ from llmctl.runtime import store
 
 COMMAND = [sys.executable, "-P", "-m", "llmctl.builder.worker"]
 LINES_QUOTED = 12
-REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+REUSE_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 """Has glibc keep a layer's memory for the next one. Faulting it in anew takes longer than compiling."""
 
 
