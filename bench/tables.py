@@ -109,6 +109,8 @@ def _workload(report: Report) -> Iterator[list[str]]:
         f"{workload['num_requests']:,} of {source}, {', '.join(filter(None, load)) or 'all at once'}",
     ]
     yield ["Tokens", f"{lengths('input_lengths')} in, {lengths('output_lengths')} out"]
+    if workload.get("lora"):
+        yield ["Adapters", workload["lora"]]
     yield ["Sampling", f"{', '.join(sampling) or 'greedy'}, seed {workload['seed']}"]
 
 

@@ -204,6 +204,8 @@ def _request(record: Record, target: Target) -> tuple[list[int], int | None]:
 
 def parse_request(record: Record) -> tuple[str | list[int], int | None, str | None]:
     """A record's prompt, its output length, and the answer that stands for a length. Needs no model."""
+    if name := record.find("lora", "lora_request", "lora_path"):
+        raise InputError(f"{record.where}: a workload can't name adapters; remove {name!r}, and use --lora")
     length = None
     if record.find(*LENGTH_FIELDS) or record.blank.intersection(LENGTH_FIELDS):
         length = record.count(*LENGTH_FIELDS)

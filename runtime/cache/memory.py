@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llmctl.recipes.errors import LlmctlError
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.base import Setup
 from llmctl.runtime.cache.tensors import cache_dtype
 from llmctl.runtime.cache.windows import Window, model_groups
@@ -71,7 +71,7 @@ class MemoryPlan:
         if budget < usable_bytes:
             blocks, bound = [count * budget // usable_bytes for count in usable], "free_gpu_memory_fraction"
         if min(blocks) < 1:
-            raise LlmctlError(
+            raise InputError(
                 f"no memory is left for the cache after {_size(weight_bytes)} of weights and "
                 f"{_size(room.activation_bytes)} of activations; lower runtime.max_num_tokens or "
                 "runtime.max_batch_size, or raise runtime.kv_cache_config.free_gpu_memory_fraction"

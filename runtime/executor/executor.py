@@ -124,10 +124,17 @@ class Executor:
             for request in list(self._live):
                 self.cancel(request)
             self._closed, self._in_flight = True, None
+            self.adapters.clear()
             self._runner.close()
 
     def _launch(self, step: Step, sequences: list[Sequence]) -> InFlight:
-        launch = self._runner.launch(step)
+        try:
+            launch = self._runner.launch(step)
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"the {self.device_name} ran out of memory during a step, perhaps because another program "
+                "took some: lower runtime.kv_cache_config.free_gpu_memory_fraction"
+            ) from error
         self.stats.count_step(step)
         if step.scored and launch.logits is not None:
             counts = step.counts[step.scored].tolist()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from llmctl.recipes.errors import LlmctlError
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.base import Backend, Setup
 from llmctl.runtime.cache.memory import Headroom, MemoryPlan
 from llmctl.runtime.decoding.drafting import Draft, make_drafter
@@ -91,7 +91,7 @@ class GpuRunner(Runner):
             if self._graph_pool is not None:
                 self._capture_all(adapted=True)
         except torch.OutOfMemoryError as error:
-            raise LlmctlError(
+            raise InputError(
                 "no memory is left for adapters; set runtime.max_loras, so that the start plans for them, "
                 "or lower runtime.peft_cache_config.device_cache_percent"
             ) from error

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from llmctl.recipes.errors import LlmctlError
+from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.backends.base import BackendFactory, Setup
 from llmctl.runtime.backends.torch_backend import TorchBackend
@@ -71,7 +71,7 @@ def start_runner(
         remedy = "lower runtime.kv_cache_config.free_gpu_memory_fraction"
         runner.allocate(plan)
     except torch.OutOfMemoryError as error:
-        raise LlmctlError(f"the {device_name(device)} ran out of memory: {remedy}") from error
+        raise InputError(f"the {device_name(device)} ran out of memory: {remedy}") from error
     return runner, plan
 
 

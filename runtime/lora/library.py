@@ -39,6 +39,10 @@ class AdapterLibrary:
             self._folders |= {request.lora_name: folder, request.lora_int_id: folder}
             return adapter
 
+    def clear(self) -> None:
+        with self._lock:
+            self._recent.clear()
+
     def _fetch(self, folder: Path) -> Adapter:
         files = [(folder / name).stat() for name in (CONFIG, WEIGHTS) if (folder / name).is_file()]
         key = (folder, *((file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files))

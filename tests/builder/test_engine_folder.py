@@ -184,8 +184,9 @@ def test_a_damaged_checkpoint_is_bad_input_under_its_own_name(tiny_llama, tmp_pa
     tensors = load_file(tiny_llama / "model.safetensors")
     tensors["model.norm.weight"] = torch.full_like(tensors["model.norm.weight"], torch.nan)
     save_file(tensors, source / "model.safetensors")
-    with pytest.raises(InputError, match=f"{source}/model.safetensors: model.norm.weight holds NaN"):
-        build_engine(recipe_for(source, backend="tensorrt"), source, tmp_path / "engine")
+    for backend in ("tensorrt", "torch"):
+        with pytest.raises(InputError, match=f"{source}/model.safetensors: model.norm.weight holds NaN"):
+            build_engine(recipe_for(source, backend=backend), source, tmp_path / "engine")
     assert not (tmp_path / "engine").exists()
 
 

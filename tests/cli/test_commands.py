@@ -9,6 +9,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 from typer.testing import CliRunner
 
@@ -203,10 +204,29 @@ def test_adapters_come_from_the_flag_or_from_a_field(cli, tiny_llama, greedy):
         found = lines(cli(f"run -r r.yaml --json --max-tokens 6 --ignore-eos --input in/p.jsonl {flag}"))
         assert [line["outputs"][0]["token_ids"] for line in found] == expected
     assert cli("run -r r.yaml --max-tokens 6 --lora in/all Hello").stdout == text_of(one) + "\n"
+    assert "p.jsonl:2: a workload can't" in cli("bench -r r.yaml --dataset in/p.jsonl", status=2).stderr
     for lora, shared in (("in/all", 3), ("in", 2), ("random:4:8", 0)):
         flags = f"--isl 65 --prefix-len 64 --osl 2 --num-requests 4 --concurrency 1 --lora {lora}"
         report = json.loads(cli(f"bench -r r.yaml --json {flags}").stdout)
         assert round(report["cache_hit_rate"] * 4) == shared
+
+
+@pytest.mark.parametrize(
+    ("method", "remedy"),
+    [
+        ("backends.torch_backend.TorchBackend.__init__", "quantize the model"),
+        ("executor.runner.Runner.headroom", "lower runtime.max_num_tokens"),
+        ("executor.runner.Runner.allocate", "lower runtime.kv_cache_config.free_gpu_memory_fraction"),
+        ("executor.runner.Runner.launch", "lower runtime.kv_cache_config.free_gpu_memory_fraction"),
+    ],
+)
+def test_running_out_of_memory_names_the_setting_to_lower(method, remedy, cli, monkeypatch):
+    def run_out(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(f"llmctl.runtime.{method}", run_out)
+    for command in ("run Hello", "run Hello there", "bench --osl 2"):
+        assert remedy in cli(f"{command} -r r.yaml", status=2).stderr
 
 
 def test_a_long_prompt_file_is_read_in_flat_memory(tmp_path):

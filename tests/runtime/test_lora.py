@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -197,6 +198,15 @@ def test_the_host_cache_drops_the_least_recently_used(limit, tiny_llama, adapter
         library.get(LoRARequest("any", 1, copies[number]))
         reads.append(library.num_reads)
     assert reads == [1, 2, 2, 3, 3, 4]
+
+
+def test_closing_lets_go_of_the_adapters(tiny_llama, adapters):
+    executor = start(tiny_llama, **KEYS)
+    generate_with(executor, [[1]], adapters[:1], max_tokens=2)
+    kept = weakref.ref(executor.adapters.get(adapters[0]))
+    assert kept()
+    executor.close()
+    assert kept() is None
 
 
 def test_adapters_are_known_by_content_and_found_by_name(tiny_llama, adapters, tmp_path, caplog):
