@@ -1,4 +1,4 @@
-"""From a checkpoint to an engine folder. Only a child process imports ONNX and TensorRT."""
+"""From a checkpoint to an engine folder. Only a child process imports torch, ONNX and TensorRT."""
 
 from llmctl.builder.assemble import build_engine, build_key, rebuild_engine
 from llmctl.builder.targets import check_targets

@@ -9,6 +9,7 @@ from typing import Any
 
 from llmctl.builder.child import run_worker
 from llmctl.builder.targets import check_targets, choose_toolchain, plan_spec
+from llmctl.builder.weight_check import require_finite
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime import machine, store
@@ -56,7 +57,8 @@ def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
         _copy_checkpoint(source, folder / CHECKPOINT, with_code=recipe.trust_remote_code)
         if spec is None:
             logger.info("Building no TensorRT plans, because %s", toolchain)
-            _check_weights(source)
+            for file in source.weight_files():  # Compiling would have read them, and refused damaged ones.
+                require_finite(file)
         else:
             logger.info("Building %s plans with %s", spec.dtype, spec)
             if (gpu := machine.find_gpu()) and gpu.target not in spec.targets:
@@ -90,16 +92,6 @@ def rebuild_engine(engine: Engine, recipe: Recipe | None = None, output: Path | 
             )
     engine.verify(CHECKPOINT)
     return build_engine(recipe, engine.checkpoint.folder, output or engine.folder)
-
-
-def _check_weights(source: Checkpoint) -> None:
-    """Compiling plans reads every weight, and refuses damaged ones. A build without plans does so here."""
-    if source.random_seed is None:
-        import torch
-
-        from llmctl.runtime.models.tensors import StoredTensors
-
-        StoredTensors(source, torch.device("cpu")).check_finite()
 
 
 def _count_plans(source: Checkpoint, library: str, lora: bool) -> int:

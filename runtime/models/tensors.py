@@ -1,6 +1,5 @@
 """Where a checkpoint's tensors come from: safetensors files, or a seed."""
 
-import re
 import zlib
 from pathlib import Path
 from typing import Protocol
@@ -47,13 +46,6 @@ class StoredTensors:
         if not _all_finite(tensor):
             raise InputError(f"{self._files[name]}: {name} holds NaN or infinity; the checkpoint is damaged")
         return tensor
-
-    def check_finite(self) -> None:
-        """Buffers such as attention masks are passed over: they may hold infinities, and are never read."""
-        for name in self._files:
-            if re.search(r"(weight|bias|scales?)$", name):
-                with self._open(name) as file:
-                    self.read(name, tuple(file.get_slice(name).get_shape()))
 
     def scale(self, name: str) -> float:
         with self._open(name) as file:

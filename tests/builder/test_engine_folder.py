@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from llmctl import LLM
 from llmctl.builder import build_engine, child, rebuild_engine
+from llmctl.builder.weight_check import require_finite
 from llmctl.cli.app import app
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.backends.choice import obstacle
@@ -188,6 +189,22 @@ def test_a_damaged_checkpoint_is_bad_input_under_its_own_name(tiny_llama, tmp_pa
         with pytest.raises(InputError, match=f"{source}/model.safetensors: model.norm.weight holds NaN"):
             build_engine(recipe_for(source, backend=backend), source, tmp_path / "engine")
     assert not (tmp_path / "engine").exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+def test_only_values_that_are_not_finite_are_refused(dtype, tmp_path):
+    values, file = torch.zeros(1_100_000), tmp_path / "model.safetensors"
+    values[:2] = torch.tensor([torch.finfo(dtype).max, torch.finfo(dtype).min])
+    save_file({"a.weight": values.to(dtype), "mask": torch.tensor([-torch.inf])}, file)
+    require_finite(file)
+    for wrong in (torch.nan, -torch.nan) if dtype.itemsize == 1 else (torch.nan, torch.inf, -torch.inf):
+        values[-1] = wrong
+        save_file({"a.weight": values.to(dtype), "0.bias": torch.ones(3)}, file)
+        with pytest.raises(InputError, match=r"a\.weight holds NaN"):
+            require_finite(file)
+    file.write_bytes(file.read_bytes()[:-1001])
+    with pytest.raises(InputError, match="is damaged"):
+        require_finite(file)
 
 
 def test_a_folder_of_the_users_is_not_overwritten(engine, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -140,12 +139,13 @@ def test_a_caller_survives_a_ranks_death_and_can_start_again(engine, monkeypatch
 
 
 def test_damage_that_only_another_rank_reads_is_reported_as_bad_input(tiny_llama, tmp_path):
-    file = shutil.copytree(tiny_llama, tmp_path / "model") / "model.safetensors"
+    folder = build_engine(recipe_for(tiny_llama, backend="torch"), tiny_llama, tmp_path / "engine").folder
+    file = folder / "checkpoint" / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     tensors["model.layers.1.mlp.up_proj.weight"][-1, 0] = float("nan")
-    save_file(tensors, file)
+    save_file(tensors, file, {"format": "pt"})  # The size stays, which is all that opening an engine checks.
     with pytest.raises(InputError, match=r"^rank 1: .*up_proj.weight holds NaN"):
-        LLM(file.parent, tensor_parallel_size=2, backend="torch")
+        LLM(folder, tensor_parallel_size=2)
 
 
 def test_two_torchrun_nodes_give_one_result(engine, tiny_llama, nodes, tmp_path):
