@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.files import tensor_names
 
 NOT_FINITE = {
     "F32": ("<u4", 0x7F800000),
@@ -19,18 +20,13 @@ BYTES_AT_ONCE = 2**20
 def require_finite(path: Path) -> None:
     """Buffers such as attention masks are passed over: they may hold infinities, and are never read."""
     import numpy as np
-    from safetensors import SafetensorError, safe_open
 
-    try:
-        with safe_open(path, "np"):  # Checks the header against the file, but has no NumPy type for FP8.
-            pass
-    except SafetensorError as error:
-        raise InputError(f"{path} is damaged ({error}); fetch it again") from None
-    with path.open("rb") as file:
+    names = [name for name in tensor_names(path) if re.search(r"(weight|bias|scales?)$", name)]
+    with path.open("rb") as file:  # As bytes, since NumPy has no type for bfloat16 or FP8.
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data = file.tell()
-        for name, entry in header.items():
-            if not re.search(r"(weight|bias|scales?)$", name) or entry["dtype"] not in NOT_FINITE:
+        for name in names:
+            if (entry := header[name])["dtype"] not in NOT_FINITE:
                 continue
             (kind, bits), (start, end) = NOT_FINITE[entry["dtype"]], entry["data_offsets"]
             file.seek(data + start)

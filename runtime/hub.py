@@ -10,6 +10,7 @@ from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime import store
 from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.deadline import within
+from llmctl.runtime.files import refuse_lfs_pointer
 from llmctl.runtime.formats.frames import FRAMES
 from llmctl.runtime.quant_config import OLD_CONFIGS, QUANT_CONFIG
 from llmctl.runtime.text.tokenizer import TOKENIZER_FILES
@@ -71,9 +72,7 @@ def _content_digest(file: Path) -> str:
 def _check(folder: Path, weights: bool) -> None:
     checkpoint = Checkpoint.open(folder)
     for file in checkpoint.weight_files() if weights else ():
-        with file.open("rb") as opened:
-            if opened.read(23) == b"version https://git-lfs":
-                raise InputError(f"{file} is a Git LFS pointer, not weights; run `git lfs pull`")
+        refuse_lfs_pointer(file)
 
 
 def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.files import LFS_POINTER
 
 T = TypeVar("T")
 
@@ -163,7 +164,7 @@ def _read_file(path: Path, *, whole: bool) -> Iterator[Record]:
     try:
         with _open(path) as raw:
             start = raw.peek(64)
-            if start.startswith(b"version https://git-lfs"):
+            if start.startswith(LFS_POINTER):
                 raise InputError(f"{path} is a Git LFS pointer, not data; run `git lfs pull`")
             if start.startswith(b"PK\3\4"):
                 raise InputError(f"{path} is a workbook or an archive; save it as CSV, or unpack it")

@@ -1,14 +1,14 @@
 """Where a checkpoint's tensors come from: safetensors files, or a seed."""
 
 import zlib
-from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.files import tensor_names
 from llmctl.runtime.fp8 import FP8_MAX, quantize
 
 
@@ -30,7 +30,7 @@ def open_tensors(checkpoint: Checkpoint, device: torch.device) -> Tensors:
 class StoredTensors:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._folder, self._device = checkpoint.folder, device
-        self._files = {name: file for file in checkpoint.weight_files() for name in _names_in(file)}
+        self._files = {name: file for file in checkpoint.weight_files() for name in tensor_names(file)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -59,17 +59,6 @@ class StoredTensors:
             raise InputError(f"{self._folder}: the tensor {name} is missing from the checkpoint")
         # Opened for each tensor, so that a file's pages are let go together with the tensor.
         return safe_open(self._files[name], "pt")
-
-
-def _names_in(file: Path) -> list[str]:
-    try:
-        with safe_open(file, "pt") as opened:
-            return list(opened.keys())
-    except SafetensorError as error:
-        with file.open("rb") as raw:
-            if raw.read(23) == b"version https://git-lfs":
-                raise InputError(f"{file} is a Git LFS pointer, not weights; run `git lfs pull`") from None
-        raise InputError(f"{file} is damaged ({error}); fetch it again") from None
 
 
 def _all_finite(tensor: torch.Tensor) -> bool:
