@@ -103,6 +103,22 @@ def test_each_sampling_parameter_has_a_flag():
     assert fields - set(inspect.signature(run.run).parameters) == {"detokenize"}
 
 
+def test_penalties_stop_ids_and_the_cache_priority_reach_the_executor(cli, monkeypatch):
+    def tokens(flags=""):
+        (line,) = lines(cli(f"run -r r.yaml --json --ignore-eos --max-tokens 60 {flags} Hello"))
+        return line["outputs"][0]["token_ids"]
+
+    plain = tokens()
+    assert len(set(plain)) < 60
+    for flag in ("--presence-penalty", "--frequency-penalty"):
+        assert len(set(tokens(f"{flag} 10"))) == 60
+    assert tokens(f"--stop-token-id {plain[3]}") == plain[: plain.index(plain[3]) + 1]
+    given, submit = [], llmctl.LLM.submit
+    monkeypatch.setattr(llmctl.LLM, "submit", lambda *a, **k: given.append(a[2]) or submit(*a, **k))
+    tokens("--cache-priority 80")
+    assert [params.cache_priority for params in given] == [80]
+
+
 def test_sampling_flags_reach_the_executor(cli, tiny_llama):
     flags = "--max-tokens 30 --temperature 2 --top-k 40 --top-p 0.9 --min-p 0.1 --seed 0 -n 2 --stop e"
     (line,) = lines(
@@ -322,6 +338,8 @@ def test_the_cache_is_listed_and_pruned_by_last_use(cli):
         os.utime(folder, (0, 0))
     cli("build -r r.yaml --set build.max_batch_size=2 --output mine")
     assert [row["path"] for row in lines(cli("cache list --json"))[0]] == [str(used), str(old)]
+    assert cli("cache prune --dry-run --older-than 100000").stdout == ""
+    assert cli("cache prune --dry-run --older-than 0").stdout.split() == [str(used), str(old)]
     assert cli("cache prune --dry-run").stdout == cli("cache prune").stdout == f"{old}\n"
     assert (old.exists(), used.exists()) == (False, True)
     cli("cache prune --all")

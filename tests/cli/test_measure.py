@@ -39,6 +39,17 @@ def cli(tiny_llama, tmp_path, monkeypatch):
     return invoke
 
 
+def test_prefixes_the_trace_the_length_and_the_metric_follow_their_flags(cli):
+    shared = f"{BENCH} --json --isl 65 --prefix-len 64 --num-requests 4 --concurrency 1"
+    assert [round(4 * cli(f"{shared} --num-prefixes {n}")["cache_hit_rate"]) for n in (1, 2)] == [3, 2]
+    old = cli(f"{BENCH} --json --num-requests 2 --trace mine.json --report old.json")
+    assert json.loads(Path("mine.json").read_text())["traceEvents"]
+    Path("new.json").write_text(json.dumps({**old, "output_tokens_per_s": old["output_tokens_per_s"] / 2}))
+    cli("compare old.json new.json --max-regression 5", status=3)
+    cli("compare old.json new.json --max-regression 5 --metric ttft_ms.p50")
+    assert cli("eval --recipe r.yaml --dataset texts.jsonl --max-length 9 --json")["tokens"] == 3 * 8
+
+
 def test_the_json_holds_the_contract_and_every_metric_that_a_gate_can_name(cli):
     report = cli(
         f"{BENCH} --json --num-requests 5 --seed 7 --goodput ttft:1e6 --profile --baseline transformers"

@@ -210,10 +210,12 @@ def test_closing_lets_go_of_the_adapters(tiny_llama, adapters):
 
 
 def test_adapters_are_known_by_content_and_found_by_name(tiny_llama, adapters, tmp_path, caplog):
-    cache = {"lora_prefetch_dir": str(adapters[0].lora_path.parent), "num_put_workers": 4}
+    idle = ["num_put_workers", "num_ensure_workers", "num_copy_streams"]
+    idle += ["max_pages_per_block_host", "max_pages_per_block_device"]
+    cache = {"lora_prefetch_dir": str(adapters[0].lora_path.parent), **dict.fromkeys(idle, 4)}
     with caplog.at_level(logging.WARNING):
         library = start(tiny_llama, runtime={"peft_cache_config": cache}, **KEYS).adapters
-    assert "peft_cache_config.num_put_workers has no effect" in caplog.text
+    assert [key for key in idle if f"peft_cache_config.{key} has no effect" not in caplog.text] == []
     first = library.get(LoRARequest("all", 77))
     assert (first, library.num_reads) == (library.get(LoRARequest("other", 77)), len(KINDS))
     with pytest.raises(InputError, match="'new' is not known"):

@@ -3,13 +3,16 @@
 import gc
 import logging
 import sys
+from array import array
 
 import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
 
+from llmctl import NGramDecodingConfig
 from llmctl.recipes.runtime_options import RuntimeConfig
+from llmctl.runtime.decoding.drafting import make_drafter
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
 from tests.tiny_models import reference_greedy, reference_model, save_tiny_model
 
@@ -207,6 +210,12 @@ def test_a_key_without_effect_gets_a_warning(runtime, warning, model, caplog):
     with caplog.at_level(logging.WARNING, "llmctl"):
         start(model, device=CPU, runtime=runtime)
     assert warning in caplog.text
+
+
+@pytest.mark.parametrize(("longest", "guess"), [(1, [8, 1]), (2, [7, 5])])
+def test_the_longest_matching_ngram_decides_the_guess(longest, guess):
+    drafter = make_drafter(NGramDecodingConfig(max_matching_ngram_size=longest, max_draft_len=2))
+    assert drafter.draft(array("i", [1, 2, 7, 5, 2, 8, 1, 2])).tokens == guess
 
 
 def test_options_are_closed_and_round_trip():
