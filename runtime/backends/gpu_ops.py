@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import activation, int4, norm, tuning
-from llmctl.runtime.kernels.common import is_hopper
+from llmctl.runtime.kernels.common import is_hopper, new_rows
 from llmctl.runtime.kernels.linear import linear as our_linear
 from llmctl.runtime.kernels.lora import Gate, lora
+from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.models.channels import ChannelLinear
 from llmctl.runtime.models.int4 import Int4Linear
@@ -53,31 +54,31 @@ class GpuOps(PlainOps):
             return our_linear(x, gate_up.weight, scales, FP8, tiles)
         return super().gated_linear(x, gate_up, scale)
 
+    def plugin(self, plugin: Plugin, x: torch.Tensor) -> torch.Tensor:
+        width, dtype = plugin.output(x.shape[1], x.dtype)
+        return plugin(x, self.state, new_rows(x, width, dtype) if dtype == FP8 else None)
+
     def adapted_linear(self, x: torch.Tensor, linear: Linear, adapters: Plugin) -> torch.Tensor:
-        y = self.linear(x, linear)
-        return self._adapt(y, y, x, linear, adapters)
+        return self._adapted(x, linear, adapters, self.dtype, None)
 
     def adapted_gated_linear(
         self, x: torch.Tensor, gate_up: Linear, adapters: Plugin, scale: float | None
     ) -> torch.Tensor:
-        y, (gate_gain, up_gain) = self.linear(x, gate_up), gate_up.gains
-        out = y.new_empty((len(y), gate_up.width // 2), dtype=FP8 if scale else y.dtype)
-        return self._adapt(
-            out, y, x, gate_up, adapters, Gate(gate_gain, up_gain / (scale or 1), gate_up.gelu)
-        )
+        gate_gain, up_gain = gate_up.gains
+        gate = Gate(gate_gain, up_gain / (scale or 1), gate_up.gelu)
+        return self._adapted(x, gate_up, adapters, FP8 if scale else self.dtype, gate)
 
-    def _adapt(
-        self,
-        out: torch.Tensor,
-        y: torch.Tensor,
-        x: torch.Tensor,
-        linear: Linear,
-        op: Plugin,
-        gate: Gate | None = None,
+    def _adapted(
+        self, x: torch.Tensor, linear: Linear, op: Plugin, dtype: torch.dtype, gate: Gate | None
     ) -> torch.Tensor:
         assert isinstance(op, Lora)
         step = LoraState(x, *(self.state[name] for name in op.state))
-        lora(op, out, y, step, gate=gate, beside=self._tiles(x, linear, gated=False) is not None)
+        tiles = tuning.adapted_tiles(len(x), linear.weight, op.widths(linear.width), bool(gate))
+        if tiles and self._is_plain(linear):
+            return lora_linear(op, linear.weight, linear.scale, step, dtype, tiles, gate)
+        y = self.linear(x, linear)
+        out = new_rows(y, linear.width // 2, dtype) if gate else y
+        lora(op, out, y, step, gate)
         return out
 
     def _channel_linear(self, x: torch.Tensor, linear: ChannelLinear) -> torch.Tensor:
@@ -95,6 +96,8 @@ class GpuOps(PlainOps):
         return (y if linear.bias is None else y.add_(linear.bias)).to(self.dtype)
 
     def _tiles(self, x: torch.Tensor, linear: Linear, *, gated: bool) -> tuning.LinearTiles | None:
-        if isinstance(linear, ChannelLinear) or linear.bias is not None or self.dtype == torch.float32:
-            return None
-        return tuning.linear_tiles(len(x), linear.weight, gated)
+        return tuning.linear_tiles(len(x), linear.weight, gated) if self._is_plain(linear) else None
+
+    def _is_plain(self, linear: Linear) -> bool:
+        """Our FP8 products have one scale, no bias and a 16-bit result."""
+        return not isinstance(linear, ChannelLinear) and linear.bias is None and self.dtype != torch.float32

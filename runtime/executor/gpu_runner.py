@@ -12,7 +12,7 @@ from llmctl.runtime.decoding.drafting import Draft, make_drafter
 from llmctl.runtime.executor.batch import Shape, bare_step
 from llmctl.runtime.executor.runner import Launch, Runner
 from llmctl.runtime.executor.step import Step
-from llmctl.runtime.kernels.tuning import LINEAR_TIERS
+from llmctl.runtime.kernels.tuning import ADAPTED_TIERS, LINEAR_TIERS
 from llmctl.runtime.lora.pages import StepAdapters
 from llmctl.runtime.lora.pool import AdapterPool
 
@@ -49,9 +49,9 @@ class GpuRunner(Runner):
             layers = len(shapes) * self.setup.checkpoint.config.num_layers * (3 if adapted else 1)
             graph_bytes = torch.cuda.memory_reserved(device) - reserved + layers * GRAPH_BYTES_PER_LAYER
             torch.cuda.empty_cache()
-        sizes = sorted({min(rows, limits.max_num_tokens) for rows in (1, 3, *LINEAR_TIERS)}, reverse=True)
         for kind in dict.fromkeys((adapted, False)):
-            for tokens in sizes:
+            tiers = 1, 3, *LINEAR_TIERS, *(ADAPTED_TIERS if kind else ())
+            for tokens in sorted({min(rows, limits.max_num_tokens) for rows in tiers}, reverse=True):
                 self.launch(_adapted(self._step_of(tokens), kind)).wait()
         if self._drafter and min(limits.max_num_tokens, limits.max_seq_len) > 1:
             self.launch(self._draft_step()).wait()

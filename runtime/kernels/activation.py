@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.kernels.common import await_inputs, chained, narrow
+from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
 
 BLOCK = 2048
 
@@ -42,7 +42,7 @@ def swiglu(
     x: torch.Tensor, gains: tuple[float, ...], scale: float | None, gelu: bool = False
 ) -> torch.Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
-    out = x.new_empty((rows, width), dtype=FP8 if scale else x.dtype)
+    out = new_rows(x, width, FP8 if scale else x.dtype)
     grid = (rows * triton.cdiv(width, BLOCK),)
     swiglu_kernel[grid](out, x, gains[0], gains[1] / (scale or 1), width, gelu, BLOCK, **chained(x.device))
     return out

@@ -8,6 +8,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from llmctl.runtime.fp8 import FP8
+
+TALLEST_TILE = 128
+
 
 @cache
 def is_hopper(device: torch.device) -> bool:
@@ -22,6 +26,12 @@ def multiprocessors(device: torch.device) -> int:
 def chained(device: torch.device) -> dict[str, Any]:
     """Launch options that let a kernel start while the one before it still runs (Hopper's PDL)."""
     return {"CHAINED": True, "launch_pdl": True} if is_hopper(device) else {"CHAINED": False}
+
+
+def new_rows(like: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
+    """An output with as many rows. An FP8 one feeds a product, and gets room to be read in whole tiles."""
+    rows = triton.cdiv(len(like), TALLEST_TILE) * TALLEST_TILE if dtype == FP8 else len(like)
+    return like.new_empty((rows, width), dtype=dtype)[: len(like)]
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from llmctl.runtime.kernels.activation import gated
-from llmctl.runtime.kernels.common import await_inputs, chained, multiprocessors, narrow
+from llmctl.runtime.kernels.common import await_inputs, chained, multiprocessors, narrow, new_rows
 from llmctl.runtime.kernels.tuning import LinearTiles
 
 
@@ -71,7 +71,7 @@ def linear(
     """`x @ weight.T * scale`. With two scales, the gated activation of its halves, each times its own."""
     (count, depth), parts = x.shape, len(scales)
     width, outputs = len(weight) // parts, tiles.columns // parts
-    out = x.new_empty((count, width), dtype=dtype)
+    out = new_rows(x, width, dtype)
     shape = (count, scales[0], scales[-1], width, depth, parts == 2, tiles.rows, tiles.columns, tiles.step)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages, **chained(x.device)}
     if not tiles.band:
@@ -79,9 +79,25 @@ def linear(
         return out
     programs = triton.cdiv(count, tiles.rows) * triton.cdiv(width, outputs)
     tiled_linear_kernel[(min(programs, tiles.resident * multiprocessors(x.device)),)](
-        TensorDescriptor.from_tensor(out, [tiles.rows, outputs]),
-        TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step]),
-        TensorDescriptor.from_tensor(weight.view(parts, width, depth), [parts, outputs, tiles.step]),
+        TensorDescriptor.from_tensor(out, [tiles.rows, outputs]), *operands(x, weight, parts, tiles),
         *shape, tiles.band, **options,
     )  # fmt: skip
     return out
+
+
+def operands(
+    x: torch.Tensor, weight: torch.Tensor, parts: int, tiles: LinearTiles
+) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """Filling in rows beyond a tensor's end is far slower than reading rows, so `x` takes what room it has.
+
+    Whatever those rows hold reaches only rows of the result that are not stored.
+    """
+    count, depth = x.shape
+    room = (x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()) // depth
+    x = x.as_strided((min(room, triton.cdiv(count, tiles.rows) * tiles.rows), depth), (depth, 1))
+    return (
+        TensorDescriptor.from_tensor(x, [tiles.rows, tiles.step]),
+        TensorDescriptor.from_tensor(
+            weight.view(parts, -1, depth), [parts, tiles.columns // parts, tiles.step]
+        ),
+    )

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.kernels.common import await_inputs, chained, narrow
+from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def add_norm(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Adds `x` to `residual` in place."""
     rows, width = residual.shape
-    out = torch.empty_like(residual, dtype=FP8 if scale else residual.dtype)
+    out = new_rows(residual, width, FP8 if scale else residual.dtype)
     block = triton.next_power_of_2(width)
     add_norm_kernel[(rows,)](
         out, x, residual, weight, eps, 1 / (scale or 1), width, block,

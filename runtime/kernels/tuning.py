@@ -1,4 +1,4 @@
-"""Kernel settings: measured on an H100 with benchmarks/tune_kernels.py, and modest ones for other GPUs."""
+"""Kernel settings: measured on Hopper with benchmarks/tune_*.py, and modest ones for other GPUs."""
 
 import math
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from llmctl.runtime.kernels.common import is_hopper, multiprocessors
 from llmctl.runtime.models.int4 import RUN, Int4Linear
 
 MAX_SPLITS = 32
+FEW_ROWS = 256
+"""Up to so many rows, LoRA spreads a row's work over many programs, so that enough of them read the pool."""
 
 
 class DecodeTiles(NamedTuple):
@@ -40,6 +42,22 @@ class LinearTiles(NamedTuple):
     """Programs on each multiprocessor."""
 
 
+class ShrinkTiles(NamedTuple):
+    rows: int
+    columns: int
+    step: int
+    splits: int
+    warps: int
+    stages: int
+
+
+class AdaptedTiles(NamedTuple):
+    """For two kernels that run at once, and so share each multiprocessor's memory."""
+
+    shrink: ShrinkTiles
+    product: LinearTiles
+
+
 class Int4Tiles(NamedTuple):
     rows: int
     columns: int
@@ -63,14 +81,30 @@ LINEAR_TIERS = {
     2**31: (None, None, _LARGE),
 }  # fmt: skip
 
+# Up to so many rows: the two kernels' tiles for a narrow, a deep, a wide and a gated product with adapters.
+_SLIM, _SPLIT = ShrinkTiles(16, 16, 256, 2, 2, 4), ShrinkTiles(32, 16, 256, 4, 4, 3)
+_LOW, _BROAD = ShrinkTiles(32, 64, 128, 4, 4, 3), ShrinkTiles(64, 64, 128, 1, 4, 3)
+_SQUARE = LinearTiles(128, 128, 128, 8, 5, 16)
+ADAPTED_TIERS = {
+    64: ((_SLIM, LinearTiles(64, 32, 256, 4, 6, 8)), (_SPLIT, LinearTiles(64, 32, 256, 4, 6, 8)),
+         (_SLIM, LinearTiles(64, 64, 256, 4, 5, 8)), (_LOW, LinearTiles(64, 128, 128, 4, 4, 8))),
+    128: ((_LOW, LinearTiles(64, 64, 256, 4, 5, 8)), (_LOW, LinearTiles(64, 64, 256, 4, 5, 8)),
+          (_SLIM, LinearTiles(64, 128, 128, 4, 4, 8)), (_BROAD._replace(splits=2), _LARGE)),
+    256: ((_SPLIT, LinearTiles(64, 128, 256, 4, 4, 8)),
+          (_BROAD._replace(splits=8), LinearTiles(64, 128, 256, 4, 4, 8)),
+          (_BROAD._replace(splits=2), _SQUARE), (_BROAD._replace(splits=2), _LARGE)),
+    1024: ((_SLIM, _SQUARE), (_SLIM, _SQUARE), (_BROAD, _LARGE), (_BROAD, _LARGE)),
+    2**31: ((_BROAD, _LARGE),) * 4,
+}  # fmt: skip
+
 # Up to so many rows: the tiles for an ordinary, a deep and a wide INT4 product. Start-up's steps reach each
-# tier. Beyond the last, the weights are unpacked for cuBLAS. Only the first tier has been tuned.
+# tier. Beyond the last, the weights are unpacked for cuBLAS.
 INT4_TIERS = {
     2: (Int4Tiles(2, 16, 4, 4, 4, 1024), Int4Tiles(2, 32, 16, 16, 3, 2048), Int4Tiles(2, 32, 4, 4, 3)),
-    8: (Int4Tiles(8, 32, 4, 4, 4, 1024), Int4Tiles(8, 32, 16, 16, 3, 2048), Int4Tiles(8, 64, 4, 4, 3)),
-    16: (Int4Tiles(16, 32, 4, 4, 4, 1024), Int4Tiles(16, 32, 8, 8, 4, 2048), Int4Tiles(16, 64, 1, 4, 4)),
-    64: (Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(32, 32, 4, 4, 4), Int4Tiles(64, 128, 1, 8, 4)),
-    128: (Int4Tiles(64, 64, 1, 4, 4), Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(128, 128, 1, 8, 3)),
+    8: (Int4Tiles(8, 64, 4, 4, 3, 1024), Int4Tiles(8, 32, 16, 16, 3, 2048), Int4Tiles(8, 64, 4, 4, 3)),
+    16: (Int4Tiles(16, 32, 4, 4, 4, 1024), Int4Tiles(16, 32, 4, 4, 4, 1024), Int4Tiles(16, 128, 1, 4, 4)),
+    64: (Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(32, 64, 1, 4, 5), Int4Tiles(64, 128, 1, 4, 3)),
+    128: (Int4Tiles(64, 64, 1, 4, 4), Int4Tiles(64, 64, 1, 4, 4), Int4Tiles(128, 128, 1, 8, 3)),
     512: (Int4Tiles(128, 128, 1, 8, 3), Int4Tiles(64, 128, 1, 8, 4), Int4Tiles(128, 128, 1, 8, 3)),
 }
 _MODEST_INT4_TIERS = {
@@ -95,14 +129,32 @@ def prefill_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> Pr
 
 
 def linear_tiles(count: int, weight: torch.Tensor, gated: bool) -> LinearTiles | None:
-    """Our kernels take large, regular FP8 matrices on Hopper."""
-    width, depth = weight.shape
-    if weight.dtype != FP8 or not is_hopper(weight.device) or width % 256 or depth % 512 or depth < 2048:
+    if not _is_regular(weight):
         return None
     narrow, wide, fused = next(tiles for rows, tiles in LINEAR_TIERS.items() if count <= rows)
-    if width > 16384 and 16 < count <= 64:  # A gate and its partner, which LoRA keeps from being fused.
-        return fused
-    return fused if gated else narrow if width <= 4096 else wide
+    return fused if gated else narrow if len(weight) <= 4096 else wide
+
+
+def adapted_tiles(count: int, weight: torch.Tensor, widths: list[int], gated: bool) -> AdaptedTiles | None:
+    """No tile may cross from one of the product's parts into the next."""
+    width, depth = weight.shape
+    kind = 3 if gated else 1 if depth > 2 * width else 0 if width <= 4096 else 2
+    tiles = AdaptedTiles(*next(tiles[kind] for rows, tiles in ADAPTED_TIERS.items() if count <= rows))
+    outputs = tiles.product.columns // (2 if gated else 1)
+    return tiles if _is_regular(weight) and not any(part % outputs for part in widths) else None
+
+
+def _is_regular(weight: torch.Tensor) -> bool:
+    """Our kernels take large, regular FP8 matrices on Hopper."""
+    width, depth = weight.shape
+    regular = width % 256 == 0 and depth % 512 == 0 and depth >= 2048
+    return regular and weight.dtype == FP8 and is_hopper(weight.device)
+
+
+def shrink_tiles(count: int, depth: int, dtype: torch.dtype) -> ShrinkTiles:
+    """For the kernel when it runs alone."""
+    tiles = ShrinkTiles(32, 16, 256, min(16, -(-depth // 1024)), 4, 3) if count <= FEW_ROWS else _BROAD
+    return tiles._replace(step=32) if dtype == torch.float32 else tiles
 
 
 def int4_tiles(count: int, linear: Int4Linear, gated: bool) -> Int4Tiles | None:

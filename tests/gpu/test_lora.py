@@ -21,20 +21,39 @@ BF16, GPU = torch.bfloat16, torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize(
-    ("depth", "widths"), [(4096, [4096, 1024, 1024]), (4096, [14336, 14336]), (14336, [4096])]
+    ("depth", "widths"),
+    [
+        (4096, [4096, 1024, 1024]),
+        (4096, [4096]),
+        (4096, [14336, 14336]),
+        (14336, [4096]),
+        (2048, [2064, 240]),  # No tile fits, so the terms are added after the product.
+    ],
 )
-def test_the_kernels_beside_and_after_the_product(depth, widths):
+def test_products_with_adapters_in_every_tier(depth, widths):
     torch.manual_seed(0)
     linear = Linear("", random_tensor((sum(widths), depth), FP8, GPU), input_scale=0.1, weight_scale=0.05)
-    for count in (1, 64, 700):
-        op, _, state = lora_case(count, depth, widths, [16, 8, 64, 16], BF16, FP8, GPU, total=512)
+    for count in (1, 64, 100, 256, 700, 2200):
+        op, _, state = lora_case(count, depth, widths, [16, 8, 64, 16, 50], BF16, FP8, GPU, total=512)
         ops, expected = GpuOps(BF16, GPU), torch.empty((count, sum(widths)), device=GPU)
         ops.state = dict(zip(op.state, state[1:], strict=True))
-        op.reference(expected, ops.linear(state.source, linear), *state)
-        assert relative_error(ops.adapted_linear(state.source, linear, op), expected) < 6e-3
-        if len(widths) == 2:
+        op.reference(expected, state.source.float() @ linear.dense().T * 0.1, *state)
+        if widths[0] == 14336:
             got = ops.adapted_gated_linear(state.source, replace(linear, gains=(1.0, 2.0)), op, 0.5)
-            assert relative_error(got, swiglu(expected, (1.0, 2.0), 0.5)) < 2e-2
+            assert relative_error(got, swiglu(expected, (1.0, 2.0), 0.5)) < 3e-2
+        else:
+            assert relative_error(ops.adapted_linear(state.source, linear, op), expected) < 8e-3
+
+
+def test_every_fp8_value_is_widened_exactly():
+    """With A and B the identity, an adapter's term is its input."""
+    op, y, state = lora_case(4, 64, [64], [64], BF16, FP8, GPU)
+    codes = torch.arange(256, dtype=torch.uint8, device=GPU)
+    state.source.copy_(codes.masked_fill(codes % 128 == 127, 0).view(FP8).view(4, 64))  # Without NaN.
+    state.pool[state.columns[:64, 0], op.offset :] = torch.eye(64, dtype=BF16, device=GPU).repeat(1, 2)
+    state.owners.fill_(1)
+    op.kernel(y, y.zero_(), *state)
+    assert torch.equal(y.float(), state.source.float() * op.first_scale)
 
 
 @pytest.mark.parametrize(("backend", "expected"), [("torch", False), ("torch", True), ("tensorrt", True)])

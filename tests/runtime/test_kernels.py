@@ -10,12 +10,15 @@ from llmctl.runtime.decoding.sampler import sample_reference
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu
+from llmctl.runtime.kernels.common import new_rows
 from llmctl.runtime.kernels.linear import linear
 from llmctl.runtime.kernels.lora import Gate, lora
+from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.sampling import sample
 from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.models import channels
+from llmctl.runtime.plugins.lora import SPLIT_ROWS
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.request import SamplingParams
 from tests.interpreter import mend_interpreter
@@ -122,6 +125,14 @@ def test_linear(gated, dtype, count, tiles):
     assert relative_error(linear(x, weight, scales, F16, tiles), expected) < 2e-3
 
 
+@pytest.mark.parametrize("count", [20, 128, 150])
+def test_what_lies_beyond_an_inputs_rows_changes_nothing(count):
+    x, weight = random_tensor((count, 128), FP8, DEVICE), random_tensor((64, 128), FP8, DEVICE)
+    roomy, tiles = new_rows(x, 128, FP8), tuning.LinearTiles(64, 64, 64, 4, 2, band=2)
+    roomy.untyped_storage().fill_(0x7F)  # NaN
+    assert torch.equal(*(linear(each, weight, (0.1,), F16, tiles) for each in (x, roomy.copy_(x))))
+
+
 @pytest.mark.parametrize(("vocab", "dtype"), [(50, F32), (5000, F16)])
 def test_sampling_matches_token_for_token(vocab, dtype):
     options = [
@@ -149,7 +160,7 @@ def test_sampling_matches_token_for_token(vocab, dtype):
     ("count", "depth", "widths", "ranks", "dtype", "source_dtype", "limit"),
     [
         (5, 64, [64, 24, 24], [4, 20], F32, F32, 1e-5),
-        (70, 1100, [40], [30, 7, 50], F16, FP8, 2e-3),
+        (70, 1100, [40], [30, 7, 50, 64], F16, FP8, 2e-3),
         (300, 96, [136, 136], [16, 64], F16, F16, 2e-3),
         (3, 64, [64], [], F32, F32, 1e-9),
     ],
@@ -171,5 +182,31 @@ def test_lora_with_the_gate(count, scale, gelu, limit):
     op, y, state = lora_case(count, 64, [136, 136], [30, 50], F16, F16, DEVICE)
     whole, out = torch.empty_like(y, dtype=F32), y.new_empty((count, 136), dtype=FP8 if scale else F16)
     op.reference(whole, y, *state)
-    lora(op, out, y, state, gate=Gate(1.5, 0.5 / (scale or 1), gelu))
+    lora(op, out, y, state, Gate(1.5, 0.5 / (scale or 1), gelu))
     assert relative_error(out, plain_ops.swiglu(whole, (1.5, 0.5), scale, gelu)) < limit
+
+
+@pytest.mark.parametrize(
+    ("count", "widths", "ranks", "gate"),
+    [
+        (5, [128, 64, 64], [4, 20], None),
+        (150, [64], [64, 30, 60], None),
+        (70, [96, 96], [30, 50], Gate(1.5, 0.5, gelu=True)),
+        (3, [64], [], None),
+    ],
+)
+def test_lora_inside_the_product(count, widths, ranks, gate):
+    op, y, state = lora_case(count, 384, widths, ranks, F16, FP8, DEVICE)
+    weight, expected = random_tensor((sum(widths), 384), FP8, DEVICE), torch.empty_like(y, dtype=F32)
+    op.reference(expected, state.source.float() @ weight.float().T * 0.02, *state)
+    expected = plain_ops.swiglu(expected, gate[:2], None, gate.gelu) if gate else expected
+    tiles = tuning.AdaptedTiles(
+        tuning.ShrinkTiles(32, 32, 64, 4, 4, 2), tuning.LinearTiles(64, 64, 128, 4, 2, 2)
+    )
+    assert relative_error(lora_linear(op, weight, 0.02, state, F16, tiles, gate), expected) < 3e-3
+
+
+def test_every_tiers_partial_sums_fit_the_workspace():
+    for rows, tiers in tuning.ADAPTED_TIERS.items():
+        assert all(shrink.splits == 1 or shrink.splits * rows <= SPLIT_ROWS for shrink, _ in tiers)
+    assert tuning.shrink_tiles(tuning.FEW_ROWS, 2**20, F16).splits * tuning.FEW_ROWS <= SPLIT_ROWS
