@@ -14,7 +14,7 @@ from llmctl.runtime.plugins.lora import Lora, LoraState
 from llmctl.runtime.request import LoRARequest, SamplingParams
 from tests.engine_cases import BUILD
 from tests.kernel_cases import random_tensor
-from tests.runtime.helpers import drain, start, tokens_of
+from tests.runtime.helpers import drain, random_prompts, start, tokens_of
 
 CPU = torch.device("cpu")
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -62,6 +62,22 @@ def generate_with(executor, prompts, requests, **params):
     ]
     drain(executor)
     return outputs
+
+
+@torch.no_grad()
+def logit_errors(executor, model_folder, requests):
+    """For each request of a mixed batch: its rows' relative distances from PEFT, and its adapter's effect."""
+    prompts, seen = random_prompts([9, 150, 30, 2, 17][: len(requests)]), {}
+    executor.observe_logits = lambda request, at, logits: seen.setdefault(request, []).append(logits.clone())
+    outputs = generate_with(executor, prompts, requests, max_tokens=1, prompt_logprobs=True)
+    unadapted, found = peft_model(model_folder, None), []
+    for prompt, request, output in zip(prompts, requests, outputs, strict=True):
+        expected, plain = (
+            each(torch.tensor([prompt])).logits[0] for each in (peft_model(model_folder, request), unadapted)
+        )
+        errors = (torch.cat(seen[output]).cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+        found.append((errors, (plain - expected).norm() / expected.norm()))
+    return found
 
 
 def assert_same_tokens_as_torch(model_folder, make_backend, tmp_path):

@@ -87,7 +87,8 @@ _LOW, _BROAD = ShrinkTiles(32, 64, 128, 4, 4, 3), ShrinkTiles(64, 64, 128, 1, 4,
 _SQUARE = LinearTiles(128, 128, 128, 8, 5, 16)
 ADAPTED_TIERS = {
     64: ((_SLIM, LinearTiles(64, 32, 256, 4, 6, 8)), (_SPLIT, LinearTiles(64, 32, 256, 4, 6, 8)),
-         (_SLIM, LinearTiles(64, 64, 256, 4, 5, 8)), (_LOW, LinearTiles(64, 128, 128, 4, 4, 8))),
+         (_SLIM, LinearTiles(64, 64, 256, 4, 5, 8)),
+         (ShrinkTiles(64, 16, 256, 2, 4, 3), LinearTiles(64, 128, 128, 4, 4, 8))),
     128: ((_LOW, LinearTiles(64, 64, 256, 4, 5, 8)), (_LOW, LinearTiles(64, 64, 256, 4, 5, 8)),
           (_SLIM, LinearTiles(64, 128, 128, 4, 4, 8)), (_BROAD._replace(splits=2), _LARGE)),
     256: ((_SPLIT, LinearTiles(64, 128, 256, 4, 4, 8)),

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.resources import files
 
 import pytest
@@ -12,9 +13,11 @@ from llmctl import pipeline
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.fp8 import FP8, quantize
+from llmctl.runtime.lora.adapter import Adapter, random_adapter
 from llmctl.runtime.models.tensors import RandomTensors, open_tensors
 from llmctl.runtime.quant_config import QUANT_CONFIG
-from tests.runtime.helpers import generate, random_prompts, start, tokens_of
+from llmctl.runtime.request import SamplingParams
+from tests.runtime.helpers import drain, generate, random_prompts, start, tokens_of
 from tests.runtime.test_models import GEMMA
 from tests.tiny_models import reference_greedy, reference_model, save_tiny_model
 
@@ -110,23 +113,33 @@ def rounding_to_fp8(model):
 
 
 @torch.no_grad()
-def scores_of(model, request):
+def scores_of(model, request, adapter=None):
     tokens = request.outputs[0].token_ids
     ids = torch.tensor([request.prompt_token_ids + tokens[:-1]], device=model.device)
-    return model(ids, logits_to_keep=len(tokens)).logits[0].log_softmax(1)[range(len(tokens)), tokens].cpu()
+    with ExitStack() as hooks:
+        for name, (a, b, scaling) in adapter.factors.items() if adapter else ():
+            delta = (b.to(model.device).float() @ a.to(model.device).float()).T * scaling
+            add = partial(lambda delta, _, inputs, output: output + inputs[0] @ delta, delta)
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(add, prepend=True))
+        logits = model(ids, logits_to_keep=len(tokens)).logits[0]
+    return logits.log_softmax(1)[range(len(tokens)), tokens].cpu()
 
 
-def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(two_layers, monkeypatch):
-    """It may be as far from the peer as FP8 moves the peer. Even draws keep noise from choosing tokens."""
+def watch_compiler(monkeypatch):
     import triton
 
-    build = {"max_batch_size": 2048, "max_num_tokens": 8192, "max_seq_len": 8192}
-    executor = start(two_layers, build=build, runtime={"kv_cache_config": {"max_tokens": 200_000}})
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"])
     )
-    model = dequantized_model(two_layers)
+    return compiled
+
+
+def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(two_layers, monkeypatch):
+    """It may be as far from the peer as FP8 moves the peer. Even draws keep noise from choosing tokens."""
+    build = {"max_batch_size": 2048, "max_num_tokens": 8192, "max_seq_len": 8192}
+    executor = start(two_layers, build=build, runtime={"kv_cache_config": {"max_tokens": 200_000}})
+    compiled, model = watch_compiler(monkeypatch), dequantized_model(two_layers)
     for batch, longest in [(1, 2000), (13, 1500), (50, 300), (100, 200), (250, 130), (1100, 60)]:
         lengths = [longest - index * 7 % longest for index in range(batch)]
         prompts = random_prompts(lengths, 128256, batch)
@@ -140,4 +153,30 @@ def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(two_layers
         print(f"batch {batch}: scores spread {expected.std():.3f}, off by {error:.3f}, FP8 {noise:.3f}")
         assert error < 1.4 * noise < 0.3 * expected.std()
     generate(executor, random_prompts([9, 77]), max_tokens=3, top_k=5, top_p=0.5, prompt_logprobs=True)
+    assert compiled == []
+
+
+def test_the_timed_path_with_adapters_agrees_too(two_layers, monkeypatch):
+    """Here kernels overlap in CUDA graphs, so one that read too early would show."""
+    build = {"max_batch_size": 256, "max_num_tokens": 4096, "max_seq_len": 4096, "enable_lora": True}
+    executor = start(two_layers, build=build, runtime={"kv_cache_config": {"max_tokens": 100_000}})
+    compiled, model, adapters = watch_compiler(monkeypatch), dequantized_model(two_layers), [None]
+    for seed, rank in enumerate((16, 64, 60)):
+        drawn = random_adapter(executor.setup.checkpoint, rank, seed)
+        stronger = {name: (a, b, 16 / rank**0.5) for name, (a, b, _) in drawn.factors.items()}
+        adapters.append(Adapter(drawn.digest, stronger))
+    params = SamplingParams(max_tokens=48, temperature=1e3, seed=0, logprobs=True, ignore_eos=True)
+    for batch, length in [(4, 200), (24, 9), (64, 128), (100, 20), (250, 30)]:
+        prompts = random_prompts([length] * batch, 128256, batch)
+        requests = [executor.submit(each, params, adapters[at % 4]) for at, each in enumerate(prompts)]
+        drain(executor)
+        pairs = [(requests[at], adapters[at % 4]) for at in range(batch - 4, batch)]
+        got = torch.tensor([request.outputs[0].logprobs for request, _ in pairs])
+        expected = torch.stack([scores_of(model, *pair) for pair in pairs])
+        effect = (torch.stack([scores_of(model, request) for request, _ in pairs]) - expected).std().item()
+        with rounding_to_fp8(model):
+            noise = (torch.stack([scores_of(model, *pair) for pair in pairs]) - expected).std().item()
+        error = (got - expected).square().mean().sqrt().item()
+        print(f"batch {batch}: adapters move scores by {effect:.3f}, off by {error:.3f}, FP8 {noise:.3f}")
+        assert error < 1.4 * noise < 0.6 * effect
     assert compiled == []

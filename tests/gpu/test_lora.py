@@ -1,6 +1,7 @@
 """Adapters on a GPU: the kernels at the 8B shapes, and whole steps in CUDA graphs against PEFT."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.backends.plain_ops import swiglu
 from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.models.linear import Linear
-from tests.engine_cases import recipe_for
+from tests.engine_cases import recipe_for, tiny_checkpoint, tiny_int4
+from tests.format_cases import tiny_awq, tiny_gptq
+from tests.gpu.test_tensorrt import build  # noqa: F401
 from tests.kernel_cases import random_tensor, relative_error
-from tests.lora_cases import KINDS, generate_with, lora_case, peft_model, save_adapter
+from tests.lora_cases import KINDS, generate_with, logit_errors, lora_case, peft_model, save_adapter
 from tests.runtime.helpers import random_prompts, tokens_of
 from tests.tiny_models import reference_greedy
 
@@ -68,3 +71,21 @@ def test_mixed_batches_give_pefts_tokens(backend, expected, tiny_llama, tmp_path
         reference_greedy(models[request], prompt, 12)
         for prompt, request in zip(prompts, requests, strict=True)
     ]
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [(tiny_int4, 0.02), (tiny_awq, 0.02), (tiny_gptq, 0.02), (partial(tiny_checkpoint, fp8=True), 0.2)],
+    ids=["modelopt", "awq", "gptq", "fp8"],
+)
+def test_adapters_on_a_quantized_base_have_pefts_logits(make, limit, backend, build, tmp_path):  # noqa: F811
+    """PEFT does not round the keys and values that an FP8 base caches."""
+    engine = build(make, False, "float16", keys={"enable_lora": True})
+    folder = engine.checkpoint.folder
+    requests = [None, *(save_adapter(folder, tmp_path / name, **KINDS[name]) for name in ("all", "patterns"))]
+    executor = engine.start(engine.recipe.model_copy(update={"backend": backend}))
+    assert executor.backend_name == backend
+    for request, (errors, effect) in zip(requests, logit_errors(executor, folder, requests), strict=True):
+        assert errors.median() < limit
+        assert request is None or effect > 2 * limit

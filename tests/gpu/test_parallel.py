@@ -1,6 +1,7 @@
 """Tensor parallelism on one GPU: NCCL with a single rank, and two ranks that share the GPU through gloo."""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ from llmctl.runtime import machine
 from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.parallel.spawn import spawn
 from tests.engine_cases import PROMPTS, recipe_for, tiny_checkpoint
+from tests.format_cases import tiny_awq, tiny_gptq
+from tests.lora_cases import KINDS, logit_errors, save_adapter
 from tests.runtime.helpers import generate, tokens_of
 from tests.tiny_models import reference_greedy, reference_model
 
@@ -78,6 +81,20 @@ def test_two_ranks_on_one_gpu_give_the_tokens_of_transformers(tmp_path, monkeypa
             ) as executor:
                 assert executor.backend_name == backend
                 assert tokens_of(generate(executor, PROMPTS, max_tokens=8)) == expected
+
+
+def test_two_ranks_on_one_gpu_give_pefts_logits_on_quantized_bases(tmp_path):
+    bases = [(tiny_awq, 0.02), (tiny_gptq, 0.02), (partial(tiny_checkpoint, fp8=True), 0.2)]
+    with closing(spawn(2, gpus=[0, 0], backend="gloo")) as ranks:
+        for number, (make, limit) in enumerate(bases):
+            source = make(tmp_path / str(number) / "model")
+            options = {"backend": "torch", "dtype": "float16", "runtime": {"use_cuda_graph": False}}
+            recipe = recipe_for(source, {"tensor_parallel_size": 2}, **options)
+            engine = build_engine(recipe, source, source.with_name("engine"))
+            requests = [None, save_adapter(source, source.with_name("adapter"), **KINDS["patterns"])]
+            with closing(engine.start(None, ranks)) as executor:
+                (plain, _), (adapted, effect) = logit_errors(executor, source, requests)
+            assert max(plain.median(), adapted.median()) < limit < effect / 2
 
 
 def test_more_ranks_than_gpus_are_refused(tmp_path):

@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from llmctl import LLM, SamplingParams, load_recipe, quant
 from llmctl.quant import calibration
 from llmctl.quant.record import CalibrationRecord
+from tests.format_cases import our_logits
+from tests.kernel_cases import relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -26,6 +28,22 @@ def test_a_gpu_calibrates_the_scales_that_a_cpu_does(tiny_llama, tmp_path, monke
     assert found.keys() == expected.keys()
     for name in (name for name in expected if name.endswith("_scale")):
         assert found[name].item() == pytest.approx(expected[name].item(), rel=0.1), name
+
+
+def test_awq_loses_as_little_on_a_gpu_as_on_a_cpu(tiny_llama, tmp_path, monkeypatch):
+    """The searches may choose other smoothings, so the checkpoints are compared by their logits."""
+    data = tmp_path / "data.txt"
+    data.write_text("".join(f"Line {number} of the text, {'and more ' * number}\n" for number in range(24)))
+    wanted = {"algo": "int4_awq", "calibration": {"dataset": data, "samples": 8}}
+    recipe = load_recipe(values={"model": tiny_llama, "quantization": wanted})
+    on_gpu = quant.quantize(recipe, tmp_path / "gpu")
+    monkeypatch.setattr(calibration, "default_device", lambda: torch.device("cpu"))
+    on_cpu = quant.quantize(recipe, tmp_path / "cpu")
+    assert (CalibrationRecord.read(on_gpu.folder).device, on_gpu.algo) == ("cuda", "int4_awq")
+    found, expected = (
+        relative_error(our_logits(each.folder), our_logits(tiny_llama)) for each in (on_gpu, on_cpu)
+    )
+    assert found == pytest.approx(expected, rel=0.25)
 
 
 def test_an_llm_quantizes_on_the_way_and_gives_its_memory_back(tiny_llama):

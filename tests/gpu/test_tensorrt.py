@@ -34,11 +34,12 @@ pytestmark = pytest.mark.gpu
 def build(tmp_path, monkeypatch):
     """Builds in this process, which saves a child's start-up for each test."""
 
-    def run(family, fp8, dtype, library="tensorrt-rtx", **options):
+    def run(family, fp8, dtype, library="tensorrt-rtx", keys=None, **options):
         pytest.importorskip(library.replace("-", "_"))
         folder = tmp_path / "model"
         source = family(folder) if callable(family) else tiny_checkpoint(folder, family, fp8=fp8)
-        recipe = recipe_for(source, {"library": library}, backend="tensorrt", dtype=dtype, **options)
+        keys = {"library": library, **(keys or {})}
+        recipe = recipe_for(source, keys, backend="tensorrt", dtype=dtype, **options)
 
         def in_process(job, advance):
             spec = SimpleNamespace(**job["plans"])

@@ -16,7 +16,7 @@ from llmctl.runtime.checkpoint import Checkpoint
 from llmctl.runtime.lora.adapter import random_adapter
 from tests.engine_cases import BUILD, tiny_checkpoint, tiny_int4
 from tests.format_cases import tiny_gptq
-from tests.lora_cases import KINDS, generate_with, peft_model, save_adapter
+from tests.lora_cases import KINDS, generate_with, logit_errors, peft_model, save_adapter
 from tests.runtime.fake_runner import FakeRunner, fake_executor
 from tests.runtime.helpers import random_prompts, start, tokens_of
 from tests.tiny_models import reference_greedy, save_tiny_model
@@ -37,19 +37,11 @@ def test_a_mixed_batch_has_pefts_logits(base, tmp_path):
     if fp8:
         (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     requests = [None, *(save_adapter(folder, tmp_path / name, **KINDS[name]) for name in KINDS)]
-    prompts, executor, seen = random_prompts([9, 150, 30, 2, 17]), start(folder, **KEYS), {}
-    executor.observe_logits = lambda request, at, logits: seen.setdefault(request, []).append(logits.clone())
-    outputs = generate_with(executor, prompts, requests, max_tokens=1, prompt_logprobs=True)
-    unadapted = peft_model(folder, None)
-    for prompt, request, output in zip(prompts, requests, outputs, strict=True):
-        with torch.no_grad():
-            expected, plain = (
-                each(torch.tensor([prompt])).logits[0] for each in (peft_model(folder, request), unadapted)
-            )
-        errors = (torch.cat(seen[output]) - expected).norm(dim=1) / expected.norm(dim=1)
+    found = logit_errors(start(folder, **KEYS), folder, requests)
+    for request, (errors, effect) in zip(requests, found, strict=True):
         # In FP8, a value on a boundary may round the other way, and its row with it.
         assert (errors.median() if fp8 else errors.max()) < (5e-3 if fp8 else 1e-4)
-        assert request is None or (plain - expected).norm() > 0.02 * expected.norm()
+        assert request is None or effect > 0.02
 
 
 def test_an_adapter_for_the_original_model_suits_one_that_awq_has_smoothed(tiny_llama, adapters, tmp_path):
