@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_type_hints
 
@@ -75,7 +75,8 @@ def _create(use: PluginUse, width: int) -> "Plugin":
         raise InputError(
             f"build.plugins: no plugin is named {use.name!r}; list the file that defines it in {VARIABLE}"
         )
-    types = get_type_hints(PLUGINS[use.name])
+    hints = get_type_hints(PLUGINS[use.name])
+    types = {field.name: hints[field.name] for field in fields(PLUGINS[use.name])}
     try:
         values = {
             name: TypeAdapter(types.get(name, float)).validate_python(value)

@@ -10,8 +10,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.base import Setup
 from llmctl.runtime.backends.tensorrt_plugin import step_state
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.plugins import lora, paged_attention  # noqa: F401  (Importing them registers them.)
-from llmctl.runtime.plugins.all_reduce import AllReduce
+from llmctl.runtime.plugins import all_reduce, lora, paged_attention  # noqa: F401  (This registers them.)
 from llmctl.runtime.plugins.base import PLUGINS, Plugin
 from llmctl.runtime.program import (
     EMBEDDING,
@@ -121,9 +120,7 @@ class TensorRTBackend:
                 values.update(outputs)
             elif isinstance(step, RunPlugin):
                 x, plugin = values.pop(step.input), self._plugins[step.output.name]
-                out = values[step.output.name] = (
-                    x if isinstance(plugin, lora.Lora | AllReduce) else self._empty(step.output, rows)
-                )
+                out = values[step.output.name] = x if plugin.in_place else self._empty(step.output, rows)
                 plugin(x[:rows], state, out[:rows], [values.pop(name)[:rows] for name in step.others])
             else:
                 rows = len(sample_rows)

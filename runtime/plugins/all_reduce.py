@@ -13,6 +13,7 @@ from llmctl.runtime.plugins.base import Plugin
 @dataclass(frozen=True)
 class AllReduce(Plugin):
     name = "all_reduce"
+    in_place = True
 
     def reference(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
         if out.data_ptr() != x.data_ptr():

@@ -19,6 +19,8 @@ class Plugin(ABC):
     """
 
     name: ClassVar[str]
+    in_place: ClassVar[bool] = False
+    """Whether `out` may be `x` itself, which saves a copy."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -28,9 +28,10 @@ class LoraState(NamedTuple):
 
 @dataclass(frozen=True)
 class Lora(Plugin):
-    """Takes the output of a product of up to three parts, then its input. `out` may be that output."""
+    """Takes the output of a product of up to three parts, then its input."""
 
     name = "lora"
+    in_place = True
 
     layer: int
     offset: int

@@ -82,6 +82,7 @@ def test_editing_the_file_changes_the_key(plugin_file):
 @pytest.mark.parametrize(
     ("use", "code", "message"),
     [
+        ({"name": "soft_cap", "fields": {"limit": 1, "in_place": 1}}, CODE, "do not suit.*in_place"),
         ({"name": "soft_cup"}, CODE, "no plugin is named 'soft_cup'.*LLMCTL_PLUGINS"),
         ({"layers": [2]}, CODE, "layer 2, but the last is 1"),
         ({"fields": {}}, CODE, "missing.*limit"),
