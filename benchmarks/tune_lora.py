@@ -110,10 +110,8 @@ def shipped(count: int) -> Choice:
 
 def changes(count: int) -> Iterator[tuple[str, list]]:
     yield "shrink", [ShrinkTiles(*each) for each in SHRINKS if each[3] * count <= max(count, SPLIT_ROWS)]
-    yield (
-        "product",
-        [LinearTiles(*each, band=16) for each in TILES if min(count // 8, 128) <= each[0] <= max(count, 64)],
-    )
+    heights = range(min(count // 8, 128), max(count, 64) + 1)
+    yield "product", [LinearTiles(*each, band=16) for each in TILES if each[0] in heights]
 
 
 def measure(count: int) -> None:
