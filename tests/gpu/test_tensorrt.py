@@ -130,6 +130,7 @@ def test_a_wrong_scale_in_a_real_plan_is_caught(build, monkeypatch):
 
 
 def test_loaded_plans_hold_their_weights_once(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
     graphs = segments.whole_segments(segments.random_model(tmp_path, segments.SHAPE, 4), SegmentOps)
     paths = segments.compile_plans(graphs, Range(1, 16, 64), machine.find_gpu().target, tmp_path)
     library, device = load_library("tensorrt-rtx"), torch.device("cuda")
