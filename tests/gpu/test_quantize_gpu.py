@@ -15,14 +15,24 @@ from tests.kernel_cases import relative_error
 pytestmark = pytest.mark.gpu
 
 
-def test_a_gpu_calibrates_the_scales_that_a_cpu_does(tiny_llama, tmp_path, monkeypatch):
-    data = tmp_path / "data.txt"
-    data.write_text("".join(f"Line {number} of the text, {'and more ' * number}\n" for number in range(24)))
-    wanted = {"kv_cache": "fp8", "calibration": {"dataset": data, "samples": 8}}
-    recipe = load_recipe(values={"model": tiny_llama, "quantization": wanted})
-    on_gpu = quant.quantize(recipe, tmp_path / "gpu")
-    monkeypatch.setattr(calibration, "default_device", lambda: torch.device("cpu"))
-    on_cpu = quant.quantize(recipe, tmp_path / "cpu")
+@pytest.fixture
+def quantize_on_both(tiny_llama, tmp_path, monkeypatch):
+    """The GPU's checkpoint and the CPU's, from the same text."""
+
+    def run(**keys):
+        data = tmp_path / "data.txt"
+        data.write_text("".join(f"Line {line} of the text, {'and more ' * line}\n" for line in range(24)))
+        wanted = {**keys, "calibration": {"dataset": data, "samples": 8}}
+        recipe = load_recipe(values={"model": tiny_llama, "quantization": wanted})
+        on_gpu = quant.quantize(recipe, tmp_path / "gpu")
+        monkeypatch.setattr(calibration, "default_device", lambda: torch.device("cpu"))
+        return on_gpu, quant.quantize(recipe, tmp_path / "cpu")
+
+    return run
+
+
+def test_a_gpu_calibrates_the_scales_that_a_cpu_does(quantize_on_both):
+    on_gpu, on_cpu = quantize_on_both(kv_cache="fp8")
     assert CalibrationRecord.read(on_gpu.folder).device == "cuda"
     found, expected = (load_file(checkpoint.weight_files()[0]) for checkpoint in (on_gpu, on_cpu))
     assert found.keys() == expected.keys()
@@ -30,15 +40,9 @@ def test_a_gpu_calibrates_the_scales_that_a_cpu_does(tiny_llama, tmp_path, monke
         assert found[name].item() == pytest.approx(expected[name].item(), rel=0.1), name
 
 
-def test_awq_loses_as_little_on_a_gpu_as_on_a_cpu(tiny_llama, tmp_path, monkeypatch):
+def test_awq_loses_as_little_on_a_gpu_as_on_a_cpu(tiny_llama, quantize_on_both):
     """The searches may choose other smoothings, so the checkpoints are compared by their logits."""
-    data = tmp_path / "data.txt"
-    data.write_text("".join(f"Line {number} of the text, {'and more ' * number}\n" for number in range(24)))
-    wanted = {"algo": "int4_awq", "calibration": {"dataset": data, "samples": 8}}
-    recipe = load_recipe(values={"model": tiny_llama, "quantization": wanted})
-    on_gpu = quant.quantize(recipe, tmp_path / "gpu")
-    monkeypatch.setattr(calibration, "default_device", lambda: torch.device("cpu"))
-    on_cpu = quant.quantize(recipe, tmp_path / "cpu")
+    on_gpu, on_cpu = quantize_on_both(algo="int4_awq")
     assert (CalibrationRecord.read(on_gpu.folder).device, on_gpu.algo) == ("cuda", "int4_awq")
     found, expected = (
         relative_error(our_logits(each.folder), our_logits(tiny_llama)) for each in (on_gpu, on_cpu)
