@@ -48,12 +48,12 @@ Choice = dict[str, AdaptedTiles | None]
 
 
 @cache
-def case(name: str, count: int, copy: int, ranks: tuple[int, ...]) -> tuple[Lora, Linear, LoraState]:
+def case(name: str, count: int, copy: int) -> tuple[Lora, Linear, LoraState]:
     depth, widths = PRODUCTS[name]
-    columns, holders = torch.zeros((512, 2), dtype=torch.int32), torch.arange(len(ranks)) + 1
-    columns[: sum(ranks), 0] = torch.arange(sum(ranks)) + 1
-    columns[: sum(ranks), 1] = holders.repeat_interleave(torch.tensor(ranks))
-    owners = holders[torch.arange(count) // (1 if count <= FEW_ROWS else 128) % len(ranks)].int()
+    columns, holders = torch.zeros((512, 2), dtype=torch.int32), torch.arange(len(RANKS)) + 1
+    columns[: sum(RANKS), 0] = torch.arange(sum(RANKS)) + 1
+    columns[: sum(RANKS), 1] = holders.repeat_interleave(torch.tensor(RANKS))
+    owners = holders[torch.arange(count) // (1 if count <= FEW_ROWS else 128) % len(RANKS)].int()
     pool = tensor((513, len(widths) * depth + sum(widths)), BF16, copy)
     tables = owners.to(DEVICE), columns.to(DEVICE), tensor((8192 * 3 * 512,), BF16)
     linear = Linear(name, tensor((sum(widths), depth), FP8, copy), None, 0.01, 0.01, (1.0, 1.0))
@@ -80,7 +80,7 @@ def attention(count: int) -> partial:
     return partial(OP.kernel, poisoned_output(OP, qkv), qkv, *state)
 
 
-def layer_time(count: int, choice: Choice, ranks: tuple[int, ...] = RANKS) -> float:
+def layer_time(count: int, choice: Choice) -> float:
     norm = partial(add_norm, None, tensor((count, 4096), BF16), tensor((4096,), BF16), 1e-5, 0.1)
     before = {"qkv": norm, "out": attention(min(count, 64)), "gate_up": norm, "down": lambda: None}
 
@@ -88,13 +88,13 @@ def layer_time(count: int, choice: Choice, ranks: tuple[int, ...] = RANKS) -> fl
         for copy in (0, 1):
             for name, tiles in choice.items():
                 before[name]()
-                multiply(*case(name, count, copy, ranks), tiles)
+                multiply(*case(name, count, copy), tiles)
 
     return microseconds(run) / 2
 
 
 def error(name: str, count: int, tiles: AdaptedTiles | None) -> float:
-    op, linear, step = case(name, count, 0, RANKS)
+    op, linear, step = case(name, count, 0)
     expected = torch.empty((count, linear.width), device=DEVICE)
     op.reference(expected, ops().linear(step.source, linear), *step)
     expected = swiglu(expected, (1.0, 1.0), 1.0) if name == "gate_up" else expected
@@ -102,7 +102,7 @@ def error(name: str, count: int, tiles: AdaptedTiles | None) -> float:
 
 
 def shipped(count: int) -> Choice:
-    weights = {name: case(name, count, 0, RANKS)[1].weight for name in PRODUCTS}
+    weights = {name: case(name, count, 0)[1].weight for name in PRODUCTS}
     return {
         name: adapted_tiles(count, weights[name], PRODUCTS[name][1], name == "gate_up") for name in weights
     }
@@ -132,7 +132,7 @@ def measure(count: int) -> None:
 
 def compile_one(job: tuple[str, AdaptedTiles]) -> None:
     with suppress(Exception):  # It fails again when it is measured.
-        multiply(*case(job[0], 64, 0, RANKS), job[1])
+        multiply(*case(job[0], 64, 0), job[1])
 
 
 def main(counts: list[int]) -> None:
