@@ -25,13 +25,11 @@ test-gpu: install
 	@$(VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU")'
 	$(VENV)/bin/pytest -m gpu
 
-# mypy can't follow the folders' mapping into one package, so it reads a tree of links.
 lint:
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	tree=$$(mktemp -d) && trap 'rm -r "$$tree"' EXIT && mkdir "$$tree/llmctl" && \
-	ln -s "$(CURDIR)"/api/*.py $(foreach d,recipes runtime quant builder bench cli,"$(CURDIR)/$(d)") "$$tree/llmctl" && \
-	MYPYPATH="$$tree" $(VENV)/bin/mypy -p llmctl
+	$(VENV)/bin/mypy -p llmctl
+	PYTHONPATH=src $(VENV)/bin/lint-imports
 
 wheel-check: install
 	.ci/check-wheel $(VENV)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from llmctl import pipeline
+from llmctl.api import pipeline
 from llmctl.builder.targets import choose_toolchain
 from llmctl.recipes.build_options import BuildConfig
 from llmctl.recipes.errors import InputError
@@ -11,7 +11,7 @@ from llmctl.recipes.loader import load_recipe
 from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.machine import find_gpu
+from llmctl.runtime.host.machine import find_gpu
 
 ALIASES = {"build_config": "build", "cuda_graph_config": "runtime.cuda_graph_config"}
 """TensorRT-LLM's names."""

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime import store
+from llmctl.runtime.host import store
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from llmctl.handle import RequestHandle
+from llmctl.api.handle import RequestHandle
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.request import RequestOutput, SamplingParams
+from llmctl.runtime.scheduler.request import RequestOutput, SamplingParams
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.executor import Executor

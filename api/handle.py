@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llmctl.runtime.request import RequestOutput
+from llmctl.runtime.scheduler.request import RequestOutput
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,15 +8,15 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from llmctl import pipeline
-from llmctl.arguments import resolve_arguments
-from llmctl.driver import Driver
-from llmctl.handle import Delta, FailedOutput, RequestHandle
+from llmctl.api import pipeline
+from llmctl.api.arguments import resolve_arguments
+from llmctl.api.driver import Driver
+from llmctl.api.handle import Delta, FailedOutput, RequestHandle
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.engine import LIMITS, Engine
-from llmctl.runtime.progress import progress
-from llmctl.runtime.request import CompletionOutput, LoRARequest, RequestOutput, SamplingParams
+from llmctl.runtime.engine.engine import LIMITS, Engine
+from llmctl.runtime.host.progress import progress
+from llmctl.runtime.scheduler.request import CompletionOutput, LoRARequest, RequestOutput, SamplingParams
 from llmctl.runtime.text.tokenizer import Message, Tokenizer
 
 logger = logging.getLogger(__name__)

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmctl import __version__, builder, cache, quant
+from llmctl import __version__, builder, quant
+from llmctl.api import cache
 from llmctl.quant.record import CalibrationRecord
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime import hub, machine, store
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.artifact.manifest import CHECKPOINT, MANIFEST
+from llmctl.runtime.checkpoint import hub
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.checkpoint.shard import check_divides
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.files import read_json
-from llmctl.runtime.limits import Limits
-from llmctl.runtime.manifest import CHECKPOINT, MANIFEST
+from llmctl.runtime.host import machine, store
+from llmctl.runtime.host.files import read_json
 from llmctl.runtime.parallel.launch import meet
-from llmctl.runtime.parallel.shard import check_divides
 
 logger = logging.getLogger(__name__)
 

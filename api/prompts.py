@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.corpus import turns_of
-from llmctl.runtime.lora.peft_config import PeftConfig
-from llmctl.runtime.records import Record, parse_all, read_records
+from llmctl.runtime.checkpoint.peft_config import PeftConfig
+from llmctl.runtime.data.corpus import turns_of
+from llmctl.runtime.data.records import Record, parse_all, read_records
 
 ROLES = {"human": "user", "gpt": "assistant"}
 """ShareGPT's names for the speakers."""

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.progress import progress
-from llmctl.runtime.request import RequestOutput, SamplingParams
+from llmctl.runtime.host.progress import progress
+from llmctl.runtime.scheduler.request import RequestOutput, SamplingParams
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

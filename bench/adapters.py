@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.lora.peft_config import CONFIG, PeftConfig
-from llmctl.runtime.request import LoRARequest
+from llmctl.runtime.checkpoint.peft_config import CONFIG, PeftConfig
+from llmctl.runtime.scheduler.request import LoRARequest
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.executor import Executor

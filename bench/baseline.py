@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from llmctl.bench.workload import Workload
 from llmctl.recipes.errors import LlmctlError
-from llmctl.runtime.checkpoint import Checkpoint, Part
-from llmctl.runtime.models.config import ModelConfig
-from llmctl.runtime.models.linear import read_linear
-from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.folder import Checkpoint, Part
+from llmctl.runtime.weights.linear import read_linear
+from llmctl.runtime.weights.tensors import open_tensors
 
 logger = logging.getLogger(__name__)
 

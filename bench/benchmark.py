@@ -17,7 +17,7 @@ from llmctl.bench.metrics import combine, measure
 from llmctl.bench.report import Report, extra, new_report
 from llmctl.bench.workload import Target, Workload, make_workload
 from llmctl.recipes.bench_options import BenchConfig
-from llmctl.runtime.progress import progress
+from llmctl.runtime.host.progress import progress
 
 if TYPE_CHECKING:
     from llmctl.recipes.schema import Recipe

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.weights.fp8 import FP8
 
 
 @dataclass(frozen=True)

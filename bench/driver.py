@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from llmctl.bench.workload import Workload
-from llmctl.runtime.request import RequestOutput
+from llmctl.runtime.scheduler.request import RequestOutput
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.executor import Executor

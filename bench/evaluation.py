@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from llmctl.bench.report import Report, new_report
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.corpus import local_path, records_with_text, text_of
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.hub import fetch_model
+from llmctl.runtime.data.corpus import local_path, records_with_text, text_of
+from llmctl.runtime.data.records import Record, parse_all
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.hub import fetch_model
-from llmctl.runtime.records import Record, parse_all
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.executor import Executor

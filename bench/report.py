@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.files import read_json
-from llmctl.runtime.machine import version_of
+from llmctl.runtime.host.files import read_json
+from llmctl.runtime.host.machine import version_of
 
 if TYPE_CHECKING:
     from llmctl.recipes.schema import Recipe

@@ -15,9 +15,9 @@ from llmctl.bench.report import Report, extra
 from llmctl.bench.sweep import Setting, label
 from llmctl.bench.workload import Target, Workload, make_workload
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.device import default_device
+from llmctl.runtime.backends.device import default_device
+from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.limits import Limits
 from llmctl.runtime.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)

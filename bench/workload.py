@@ -12,10 +12,10 @@ import numpy as np
 
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.corpus import local_path, read_source, text_of, turns_of
-from llmctl.runtime.limits import Limits
-from llmctl.runtime.records import Record
-from llmctl.runtime.request import SamplingParams
+from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.data.corpus import local_path, read_source, text_of, turns_of
+from llmctl.runtime.data.records import Record
+from llmctl.runtime.scheduler.request import SamplingParams
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

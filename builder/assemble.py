@@ -12,16 +12,16 @@ from llmctl.builder.targets import check_targets, choose_toolchain, plan_spec
 from llmctl.builder.weight_check import require_finite
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime import machine, store
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.artifact.manifest import CHECKPOINT, FORMAT_VERSION, FileEntry, Manifest
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.hub import model_files
+from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.files import read_json
-from llmctl.runtime.hub import model_files
-from llmctl.runtime.limits import Limits
-from llmctl.runtime.machine import RTX
-from llmctl.runtime.manifest import CHECKPOINT, FORMAT_VERSION, FileEntry, Manifest
-from llmctl.runtime.progress import progress
-from llmctl.runtime.user_plugins import plugin_files, with_plugins
+from llmctl.runtime.host import machine, store
+from llmctl.runtime.host.files import read_json
+from llmctl.runtime.host.machine import RTX
+from llmctl.runtime.host.progress import progress
+from llmctl.runtime.plugins.user import plugin_files, with_plugins
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime import store
+from llmctl.runtime.host import store
 
 COMMAND = [sys.executable, "-P", "-m", "llmctl.builder.worker"]
 LINES_QUOTED = 12

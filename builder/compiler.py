@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmctl.builder.graph import Graph
-from llmctl.runtime import machine
-from llmctl.runtime.backends.choice import RTX_STAND_INS, RTX_SUPPORTED
-from llmctl.runtime.backends.tensorrt_library import PlanError, load_library
-from llmctl.runtime.backends.tensorrt_plugin import register_plugins
-from llmctl.runtime.machine import RTX
+from llmctl.runtime.artifact.choice import RTX_STAND_INS, RTX_SUPPORTED
+from llmctl.runtime.backends.tensorrt.library import PlanError, load_library
+from llmctl.runtime.backends.tensorrt.plugin import register_plugins
+from llmctl.runtime.host import machine
+from llmctl.runtime.host.machine import RTX
 
 USUAL_TOKENS = 256
 

@@ -6,13 +6,13 @@ import torch
 
 from llmctl.builder.graph import Graph, Value
 from llmctl.builder.int4 import int4_product
-from llmctl.runtime.fp8 import FP8, FP8_MAX
-from llmctl.runtime.models.channels import LEAST_PEAK, ChannelLinear
-from llmctl.runtime.models.int4 import Int4Linear
-from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.artifact.program import EMBEDDING, TOKEN_IDS
 from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.plugins.base import Plugin
-from llmctl.runtime.program import EMBEDDING, TOKEN_IDS
+from llmctl.runtime.weights.channels import LEAST_PEAK, ChannelLinear
+from llmctl.runtime.weights.fp8 import FP8, FP8_MAX
+from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.linear import Linear
 
 FLOAT = torch.float32
 TOKENS = "tokens"

@@ -8,8 +8,8 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 
-from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.program import Port
+from llmctl.runtime.artifact.program import Port
+from llmctl.runtime.weights.fp8 import FP8
 
 OPSET, IR_VERSION = 23, 11
 PLUGIN_DOMAIN = "trt.plugins"

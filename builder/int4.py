@@ -3,7 +3,7 @@
 import math
 
 from llmctl.builder.graph import Graph
-from llmctl.runtime.models.int4 import Int4Linear
+from llmctl.runtime.weights.int4 import Int4Linear
 
 LARGEST_BLOCK = 128
 

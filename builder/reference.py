@@ -6,17 +6,17 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 import torch
 
 from llmctl.runtime.backends.plain_ops import PlainOps
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.executor.batch import prompt_state
-from llmctl.runtime.fp8 import FP8, widen
-from llmctl.runtime.limits import Limits
-from llmctl.runtime.models.channels import ChannelLinear, quantize_tokens
+from llmctl.runtime.executor.probes import Probes, logit_error, probe_setup
 from llmctl.runtime.models.decoder import decode
-from llmctl.runtime.models.int4 import Int4Linear
-from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.probes import Probes, logit_error, probe_setup
 from llmctl.runtime.text.tokenizer import load_tokenizer
+from llmctl.runtime.weights.channels import ChannelLinear, quantize_tokens
+from llmctl.runtime.weights.fp8 import FP8, widen
+from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.linear import Linear
 
 TEXTS = ("The capital of France is Paris, and", "def add(a, b): return a", "Water boils at 100 degrees")
 TOKENS_EACH = 8

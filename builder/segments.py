@@ -9,11 +9,11 @@ import torch
 
 from llmctl.builder.dense import TOKENS, DenseOps
 from llmctl.builder.graph import Graph, Value
+from llmctl.runtime.artifact.program import LOGITS, RunPlan, RunPlugin, SelectRows, Step
 from llmctl.runtime.models.decoder import decode
-from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Model
 from llmctl.runtime.plugins.base import Plugin
-from llmctl.runtime.program import LOGITS, RunPlan, RunPlugin, SelectRows, Step
+from llmctl.runtime.weights.linear import Linear
 
 
 class SegmentOps(DenseOps):

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime import machine
-from llmctl.runtime.backends.choice import RTX_STAND_INS, RTX_SUPPORTED, supported
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.machine import FULL, RTX
-from llmctl.runtime.manifest import PlanSpec
+from llmctl.runtime.artifact.choice import RTX_STAND_INS, RTX_SUPPORTED, supported
+from llmctl.runtime.artifact.manifest import PlanSpec
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.host import machine
+from llmctl.runtime.host.machine import FULL, RTX
 
 DEFAULT_TARGET = "sm89"
 """The oldest architecture with FP8."""

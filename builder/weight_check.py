@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.files import tensor_names
+from llmctl.runtime.host.files import tensor_names
 
 NOT_FINITE = {
     "F32": ("<u4", 0x7F800000),

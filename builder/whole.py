@@ -6,13 +6,13 @@ import torch
 
 from llmctl.builder.dense import FLOAT, DenseOps
 from llmctl.builder.graph import PLUGIN_DOMAIN, Graph, Value
-from llmctl.runtime.backends.tensorrt_plugin import NAMESPACE, VERSION
-from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.artifact.program import LOGITS, SAMPLE_ROWS, RunPlan
+from llmctl.runtime.backends.tensorrt.plugin import NAMESPACE, VERSION
 from llmctl.runtime.models.decoder import decode
-from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Model
 from llmctl.runtime.plugins.base import Plugin
-from llmctl.runtime.program import LOGITS, SAMPLE_ROWS, RunPlan
+from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.linear import Linear
 
 SAMPLES = "samples"
 

@@ -20,14 +20,14 @@ from llmctl.builder.segments import SegmentOps
 from llmctl.builder.whole import SAMPLES, WholeOps
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.limits import Limits
+from llmctl.runtime.artifact.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
+from llmctl.runtime.artifact.program import Program, RunPlan, Step, max_rows
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.host.machine import RTX
 from llmctl.runtime.lora.pool import adaptable
-from llmctl.runtime.machine import RTX
-from llmctl.runtime.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.program import Program, RunPlan, Step, max_rows
-from llmctl.runtime.user_plugins import with_plugins
+from llmctl.runtime.plugins.user import with_plugins
 
 
 def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[[], None]) -> None:

@@ -22,8 +22,8 @@ def list_entries(as_json: options.JsonOption = False) -> None:
     """List what is cached, the most recently used first."""
     from rich.filesize import decimal
 
-    from llmctl import cache
-    from llmctl.runtime.store import home
+    from llmctl.api import cache
+    from llmctl.runtime.host.store import home
 
     entries = cache.entries()
     rows = [
@@ -58,7 +58,7 @@ def prune(
     """Remove cached entries. Folders written with --output, and downloaded models, are never touched."""
     from rich.filesize import decimal
 
-    from llmctl import cache
+    from llmctl.api import cache
 
     if sum((bool(names), older_than is not None, everything)) > 1:
         raise InputError("give only one of names, --older-than and --all")

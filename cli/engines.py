@@ -14,14 +14,14 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Show what an engine is, and verify its files."""
-    from llmctl.runtime.diagnosis import describe_engine
+    from llmctl.runtime.engine.diagnosis import describe_engine
 
     _show(describe_engine(folder), as_json)
 
 
 def doctor(as_json: JsonOption = False) -> None:
     """Show this machine's GPU and libraries, and what will work here."""
-    from llmctl.runtime.diagnosis import describe_machine
+    from llmctl.runtime.engine.diagnosis import describe_machine
 
     report = describe_machine()
     if not as_json:

@@ -78,8 +78,8 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Measure throughput and latency. With no recipe or engine, use the engine last built here."""
-    from llmctl import pipeline
-    from llmctl.arguments import expecting_adapters
+    from llmctl.api import pipeline
+    from llmctl.api.arguments import expecting_adapters
     from llmctl.bench.adapters import adapter_sources
     from llmctl.bench.gates import BENCH_METRICS, Gate
     from llmctl.bench.report import require_writable
@@ -158,7 +158,7 @@ def bench(
     gates = [Gate.parse(text, BENCH_METRICS, flags) for text in require or ()]
 
     from llmctl.bench.workload import parse_request
-    from llmctl.runtime.corpus import check_local
+    from llmctl.runtime.data.corpus import check_local
 
     for data, count in dict.fromkeys((each.bench.dataset, each.bench.num_requests) for each in recipes):
         if data:
@@ -189,8 +189,8 @@ def _goodput_limits(texts: list[str]) -> dict[str, str]:
 
 def _backends() -> tuple[list[str], dict[str, str]]:
     """The back ends that this machine has, and why it lacks any other."""
-    from llmctl.runtime import machine
-    from llmctl.runtime.device import default_device
+    from llmctl.runtime.backends.device import default_device
+    from llmctl.runtime.host import machine
 
     if default_device().type != "cuda":
         reason = "it needs an NVIDIA GPU"

@@ -49,7 +49,7 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure an engine's accuracy on real text."""
-    from llmctl import pipeline
+    from llmctl.api import pipeline
     from llmctl.bench import evaluation
     from llmctl.bench.gates import SCORES, Gate, eval_metrics
 

@@ -59,7 +59,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 
 def meet_ranks(recipe: "Recipe", opened: "Engine | None") -> None:
     """Under torchrun, leave the rest of a command to rank 0, which alone reads input and gives results."""
-    from llmctl import pipeline
+    from llmctl.api import pipeline
     from llmctl.runtime.parallel.torchrun import World
 
     if world := World.find():
@@ -82,7 +82,7 @@ def select_recipe(
 
     With `or_last_built`, no flags mean the engine last built in this folder, else fp8.yaml.
     """
-    from llmctl import pipeline
+    from llmctl.api import pipeline
     from llmctl.recipes.loader import load_recipe
 
     source: Recipe | str | None = recipe

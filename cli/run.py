@@ -16,8 +16,8 @@ from llmctl.cli import options
 from llmctl.recipes.errors import InputError
 
 if TYPE_CHECKING:
-    from llmctl.llm import LLM
-    from llmctl.runtime.request import LoRARequest, RequestOutput, SamplingParams
+    from llmctl.api.llm import LLM
+    from llmctl.runtime.scheduler.request import LoRARequest, RequestOutput, SamplingParams
 
     Request = tuple[dict[str, Any], SamplingParams, LoRARequest | None]
 
@@ -89,11 +89,11 @@ def run(
 ) -> None:
     """Continue prompts, building the engine first if need be. Greedy unless told otherwise."""
     flags = locals()
-    from llmctl import pipeline
-    from llmctl.arguments import expecting_adapters
-    from llmctl.llm import LLM
-    from llmctl.runtime.lora.peft_config import PeftConfig
-    from llmctl.runtime.request import SamplingParams
+    from llmctl.api import pipeline
+    from llmctl.api.arguments import expecting_adapters
+    from llmctl.api.llm import LLM
+    from llmctl.runtime.checkpoint.peft_config import PeftConfig
+    from llmctl.runtime.scheduler.request import SamplingParams
 
     if lora is not None:
         PeftConfig.read(lora := lora.expanduser())
@@ -123,7 +123,7 @@ def run(
 
 @contextlib.contextmanager
 def _gather(texts: list[str], file: Path | None) -> Iterator[tuple[int, bool, Iterator[dict[str, Any]]]]:
-    from llmctl.prompts import checked_prompts
+    from llmctl.api.prompts import checked_prompts
 
     if bool(texts) == bool(file):
         raise InputError("give prompts as arguments or with --input FILE" + (", not both" if texts else ""))
@@ -137,7 +137,7 @@ def _gather(texts: list[str], file: Path | None) -> Iterator[tuple[int, bool, It
 def _request(
     prompt: dict[str, Any], params: "SamplingParams", lora: Path | None, *, chat: bool, own_length: bool
 ) -> "Request":
-    from llmctl.runtime.request import LoRARequest
+    from llmctl.runtime.scheduler.request import LoRARequest
 
     if chat and "prompt" in prompt:
         prompt.setdefault("messages", [{"role": "user", "content": prompt["prompt"]}])
@@ -158,8 +158,8 @@ def _stream(llm: "LLM", prompt: dict[str, Any], params: "SamplingParams", lora: 
 
 
 def _print_all(llm: "LLM", requests: "Iterable[Request]", count: int, as_json: bool) -> None:
-    from llmctl.handle import FailedOutput
-    from llmctl.runtime.progress import progress
+    from llmctl.api.handle import FailedOutput
+    from llmctl.runtime.host.progress import progress
 
     running: collections.deque[dict[str, Any]] = collections.deque()
 

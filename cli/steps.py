@@ -28,9 +28,9 @@ def quantize(
     as_json: options.JsonOption = False,
 ) -> None:
     """Calibrate a model and write a quantized checkpoint. Prints its folder."""
-    from llmctl import pipeline
+    from llmctl.api import pipeline
     from llmctl.quant.record import FILE
-    from llmctl.runtime.files import read_json
+    from llmctl.runtime.host.files import read_json
 
     # With no recipe to say otherwise, this command means FP8.
     defaults = [] if recipe else ["quantization.algo=fp8"]
@@ -61,7 +61,7 @@ def build(
 
     With --engine, build that engine again from its own checkpoint, with no calibration.
     """
-    from llmctl import pipeline
+    from llmctl.api import pipeline
 
     chosen, opened = options.select_recipe(
         recipe, engine, model, backend, overrides, extra_options, check_plans=False

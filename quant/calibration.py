@@ -16,11 +16,11 @@ from llmctl.quant.samples import dataset_samples, own_samples
 from llmctl.quant.smoothing import finish_awq
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import CalibrationConfig, Recipe
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.corpus import HubUnreachableError
-from llmctl.runtime.device import default_device, require_fp8
-from llmctl.runtime.files import read_json
-from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.backends.device import default_device, require_fp8
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.data.corpus import HubUnreachableError
+from llmctl.runtime.host.files import read_json
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig, Recipe
-from llmctl.runtime import hub, machine, store
-from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
-from llmctl.runtime.corpus import check_local, local_path, text_of
-from llmctl.runtime.formats.modelopt import ALGO_NAMES
-from llmctl.runtime.models.config import ModelConfig
-from llmctl.runtime.quant_config import QUANT_CONFIG
+from llmctl.runtime.checkpoint import hub
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint.formats.modelopt import ALGO_NAMES
+from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
+from llmctl.runtime.data.corpus import check_local, local_path, text_of
+from llmctl.runtime.host import machine, store
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.fp8 import FP8_MAX
-from llmctl.runtime.progress import progress
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.host.progress import progress
+from llmctl.runtime.weights.fp8 import FP8_MAX
 
 logger = logging.getLogger(__name__)
 

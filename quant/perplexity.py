@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.start import start_executor
-from llmctl.runtime.request import SamplingParams
+from llmctl.runtime.scheduler.request import SamplingParams
 
 
 @torch.no_grad()

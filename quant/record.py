@@ -8,7 +8,7 @@ from pathlib import Path
 
 from llmctl.recipes.errors import GateError
 from llmctl.recipes.schema import QuantizationConfig
-from llmctl.runtime.files import read_json
+from llmctl.runtime.host.files import read_json
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.corpus import read_texts
-from llmctl.runtime.models.config import ModelConfig
-from llmctl.runtime.progress import progress
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.data.corpus import read_texts
+from llmctl.runtime.host.progress import progress
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 OWN_LENGTH = {"cpu": 128, "cuda": 256}

@@ -5,10 +5,10 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.files import read_json
-from llmctl.runtime.formats.frames import FRAMES
-from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.host.files import read_json
+from llmctl.runtime.lora.rescaling import FRAMES
+from llmctl.runtime.weights.tensors import open_tensors
 
 FED_BY = {"attention_norm": "qkv", "mlp_norm": "gate_up"}
 CPU = torch.device("cpu")

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.limits import Limits
-from llmctl.runtime.probes import probe_setup
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.executor.probes import probe_setup
 from tests.tiny_models import VOCAB, reference_model, save_tiny_model
 
 BUILD = {"max_batch_size": 8, "max_num_tokens": 128, "max_seq_len": 256, "tokens_per_block": 16}

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from llmctl.runtime.decoding.sampler import settings_for
-from llmctl.runtime.fp8 import FP8, narrow
-from llmctl.runtime.models.int4 import Int4Linear
+from llmctl.runtime.executor.sampler import settings_for
 from llmctl.runtime.plugins.paged_attention import AttentionState
+from llmctl.runtime.weights.fp8 import FP8, narrow
+from llmctl.runtime.weights.int4 import Int4Linear
 
 
 def relative_error(got, expected):

@@ -7,11 +7,11 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from llmctl.bench.baseline import load_model
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.fp8 import quantize
-from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.plugins.lora import Lora, LoraState
-from llmctl.runtime.request import LoRARequest, SamplingParams
+from llmctl.runtime.scheduler.request import LoRARequest, SamplingParams
+from llmctl.runtime.weights.fp8 import quantize
+from llmctl.runtime.weights.tensors import open_tensors
 from tests.engine_cases import BUILD
 from tests.kernel_cases import random_tensor
 from tests.runtime.helpers import drain, random_prompts, start, tokens_of

@@ -14,12 +14,12 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 from llmctl.builder.segments import SegmentOps
-from llmctl.runtime.backends.tensorrt_backend import TensorRTBackend
-from llmctl.runtime.backends.tensorrt_library import PlanError
-from llmctl.runtime.backends.tensorrt_plans import Plans
+from llmctl.runtime.artifact.program import Program, max_rows
+from llmctl.runtime.backends.tensorrt.backend import TensorRTBackend
+from llmctl.runtime.backends.tensorrt.library import PlanError
+from llmctl.runtime.backends.tensorrt.plans import Plans
 from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.program import Program, max_rows
 
 CPU_ALIGNMENT = 64
 

@@ -17,10 +17,10 @@ from llmctl import LLM, SamplingParams
 from llmctl.bench import report
 from llmctl.cli.app import app
 from llmctl.quant.record import CalibrationRecord
-from llmctl.runtime import manifest
-from llmctl.runtime.backends.tensorrt_backend import PLUGINS
+from llmctl.runtime.artifact import manifest
+from llmctl.runtime.artifact.program import Program, RunPlugin
+from llmctl.runtime.backends.tensorrt.backend import PLUGINS
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.program import Program, RunPlugin
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 each_version = pytest.mark.parametrize("stored", VERSIONS, ids=lambda folder: folder.name)

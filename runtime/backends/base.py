@@ -1,31 +1,11 @@
 """What the executor asks of a back end."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
-from llmctl.recipes.runtime_options import RuntimeConfig
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.limits import Limits
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All that is settled before a back end loads."""
-
-    checkpoint: Checkpoint
-    device: torch.device
-    dtype: torch.dtype
-    limits: Limits
-    options: RuntimeConfig
-    num_devices: int = 1
-    """That the ranks run on. Those on one machine's CPU share it."""
-
-    @property
-    def num_ranks(self) -> int:
-        return self.checkpoint.shard.size if self.checkpoint.shard else 1
+from llmctl.runtime.models.setup import Setup
 
 
 class Backend(Protocol):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from llmctl.runtime.backends.plain_ops import PlainOps
-from llmctl.runtime.fp8 import FP8, FP8_MAX
+from llmctl.runtime.weights.fp8 import FP8, FP8_MAX
 
 
 def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -6,18 +6,18 @@ import torch
 import torch.nn.functional as F
 
 from llmctl.runtime.backends.plain_ops import PlainOps
-from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import activation, int4, norm, tuning
 from llmctl.runtime.kernels.common import is_hopper, new_rows
 from llmctl.runtime.kernels.linear import linear as our_linear
 from llmctl.runtime.kernels.lora import Gate, lora
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.token_scales import quantize_tokens
-from llmctl.runtime.models.channels import ChannelLinear
-from llmctl.runtime.models.int4 import Int4Linear
-from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.lora import Lora, LoraState
+from llmctl.runtime.weights.channels import ChannelLinear
+from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.linear import Linear
 
 
 class GpuOps(PlainOps):

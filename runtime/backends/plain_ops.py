@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.fp8 import narrow, scaled, widen
-from llmctl.runtime.models.channels import ChannelLinear, quantize_tokens
-from llmctl.runtime.models.int4 import Int4Linear
-from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.weights.channels import ChannelLinear, quantize_tokens
+from llmctl.runtime.weights.fp8 import narrow, scaled, widen
+from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.linear import Linear
 
 STRIP = 64
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from llmctl.runtime.backends.base import Setup
 from llmctl.runtime.backends.compiled_ops import compile_ops
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.decoder import decode
-from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.models.weights import Layer, WeightReader
+from llmctl.runtime.weights.linear import Linear
 
 
 class TorchBackend:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from llmctl.runtime.backends.base import Setup
-from llmctl.runtime.cache.pool import PADDING_BLOCK
-from llmctl.runtime.cache.tensors import CacheTensors, constant_state
-from llmctl.runtime.cache.windows import model_groups
-from llmctl.runtime.decoding.sampler import SETTINGS
-from llmctl.runtime.executor.step import Step
-from llmctl.runtime.lora.pages import max_columns
+from llmctl.runtime.executor.cache_tensors import CacheTensors
+from llmctl.runtime.executor.sampler import SETTINGS
+from llmctl.runtime.models.constants import constant_state
+from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.scheduler.adapter_pages import max_columns
+from llmctl.runtime.scheduler.block_pool import PADDING_BLOCK
+from llmctl.runtime.scheduler.step import Step
+from llmctl.runtime.scheduler.windows import model_groups
 
 
 class Shape(NamedTuple):

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.cache.memory import MemoryPlan
-from llmctl.runtime.cache.tensors import cache_dtype
-from llmctl.runtime.decoding.beams import BeamSearch
-from llmctl.runtime.decoding.drafting import Draft
-from llmctl.runtime.device import device_name
+from llmctl.runtime.backends.device import device_name
+from llmctl.runtime.executor.beams import BeamSearch
+from llmctl.runtime.executor.cache_tensors import cache_dtype
 from llmctl.runtime.executor.intake import Intake
 from llmctl.runtime.executor.runner import Launch, Runner
-from llmctl.runtime.executor.scheduler import Scheduler
 from llmctl.runtime.executor.stats import Stats
-from llmctl.runtime.executor.step import Step
 from llmctl.runtime.lora.adapter import Adapter
 from llmctl.runtime.lora.library import AdapterLibrary
-from llmctl.runtime.request import RequestOutput, SamplingParams
-from llmctl.runtime.sequence import Sequence
+from llmctl.runtime.scheduler.drafting import Draft
+from llmctl.runtime.scheduler.memory_plan import MemoryPlan
+from llmctl.runtime.scheduler.request import RequestOutput, SamplingParams
+from llmctl.runtime.scheduler.scheduler import Scheduler
+from llmctl.runtime.scheduler.sequence import Sequence
+from llmctl.runtime.scheduler.step import Step
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 

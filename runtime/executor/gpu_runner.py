@@ -6,15 +6,16 @@ from types import SimpleNamespace
 import torch
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.backends.base import Backend, Setup
-from llmctl.runtime.cache.memory import Headroom, MemoryPlan
-from llmctl.runtime.decoding.drafting import Draft, make_drafter
+from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.executor.batch import Shape, bare_step
 from llmctl.runtime.executor.runner import Launch, Runner
-from llmctl.runtime.executor.step import Step
 from llmctl.runtime.kernels.tuning import ADAPTED_TIERS, LINEAR_TIERS
-from llmctl.runtime.lora.pages import StepAdapters
 from llmctl.runtime.lora.pool import AdapterPool
+from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.scheduler.adapter_pages import StepAdapters
+from llmctl.runtime.scheduler.drafting import Draft, make_drafter
+from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
+from llmctl.runtime.scheduler.step import Step
 
 PROMPT_GRAPH_TOKENS = (16, 64, 128, 256, 384, 512, 768, 1024, 1536)
 """Steps with prompt tokens are graphs too, while launching their kernels takes longer than running them."""

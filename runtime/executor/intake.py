@@ -8,12 +8,12 @@ from itertools import count
 import numpy as np
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.backends.base import Setup
-from llmctl.runtime.decoding.beams import BeamSearch
-from llmctl.runtime.decoding.drafting import make_drafter
+from llmctl.runtime.executor.beams import BeamSearch
 from llmctl.runtime.lora.adapter import Adapter
-from llmctl.runtime.request import CompletionOutput, RequestOutput, SamplingParams
-from llmctl.runtime.sequence import Sequence
+from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.scheduler.drafting import make_drafter
+from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput, SamplingParams
+from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.text.detokenizer import Detokenizer
 from llmctl.runtime.text.tokenizer import Tokenizer
 

@@ -7,13 +7,15 @@ import numpy as np
 import psutil
 import torch
 
-from llmctl.runtime.backends.base import Backend, Setup
-from llmctl.runtime.cache.memory import Headroom, MemoryPlan
-from llmctl.runtime.cache.tensors import CacheTensors, constant_state
-from llmctl.runtime.decoding.sampler import DRAW, sample
+from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.executor.batch import Inputs, Shape
-from llmctl.runtime.executor.step import Step
+from llmctl.runtime.executor.cache_tensors import CacheTensors
+from llmctl.runtime.executor.sampler import DRAW, sample
 from llmctl.runtime.lora.pool import AdapterPool
+from llmctl.runtime.models.constants import constant_state
+from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
+from llmctl.runtime.scheduler.step import Step
 
 
 @dataclass(slots=True)

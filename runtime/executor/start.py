@@ -7,19 +7,26 @@ import torch
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.backends.base import BackendFactory, Setup
+from llmctl.runtime.backends.base import BackendFactory
+from llmctl.runtime.backends.device import (
+    default_device,
+    device_identity,
+    device_name,
+    require_fp8,
+    resolve_dtype,
+)
+from llmctl.runtime.backends.sharded import with_whole_vocabulary
 from llmctl.runtime.backends.torch_backend import TorchBackend
-from llmctl.runtime.cache.memory import Headroom, MemoryPlan
-from llmctl.runtime.cache.tensors import cache_dtype
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.device import default_device, device_identity, device_name, require_fp8, resolve_dtype
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.executor.cache_tensors import cache_dtype
 from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.executor.runner import Runner
-from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.limits import Limits
-from llmctl.runtime.parallel.backend import with_whole_vocabulary
-from llmctl.runtime.parallel.team import ALONE, Team
+from llmctl.runtime.host.team import ALONE, Team
+from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
 from llmctl.runtime.text.tokenizer import load_tokenizer
+from llmctl.runtime.weights.fp8 import FP8
 
 logger = logging.getLogger(__name__)
 

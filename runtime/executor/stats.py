@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from llmctl.runtime.executor.step import Step
-from llmctl.runtime.request import RequestOutput
+from llmctl.runtime.scheduler.request import RequestOutput
+from llmctl.runtime.scheduler.step import Step
 
 
 @dataclass

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
+from llmctl.runtime.weights.fp8 import FP8
 
 BLOCK = 2048
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from triton import next_power_of_2
 
-from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.common import chained
 from llmctl.runtime.kernels.decode_attention import decode_attention_kernel, merge_attention_kernel
 from llmctl.runtime.kernels.prefill_attention import prefill_attention_kernel
 from llmctl.runtime.kernels.rope_cache import rope_cache_kernel
+from llmctl.runtime.weights.fp8 import FP8
 
 if TYPE_CHECKING:
     from llmctl.runtime.plugins.paged_attention import AttentionState, PagedAttention

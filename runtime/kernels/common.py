@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.weights.fp8 import FP8
 
 TALLEST_TILE = 128
 

@@ -1,6 +1,6 @@
 """Products of 16-bit activations with 4-bit weights, which are widened in registers (W4A16).
 
-`runtime/models/int4.py` describes the layout.
+`runtime/weights/int4.py` describes the layout.
 """
 
 import torch
@@ -11,7 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained
 from llmctl.runtime.kernels.tuning import Int4Tiles
-from llmctl.runtime.models.int4 import Int4Linear
+from llmctl.runtime.weights.int4 import Int4Linear
 
 
 def _widening(kind: str, base: int, one: int) -> str:

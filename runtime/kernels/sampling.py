@@ -108,7 +108,7 @@ def sample_kernel(draws, logits, settings, VOCAB: tl.constexpr, LANES: tl.conste
 
 
 def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
-    """See `llmctl.runtime.decoding.sampler.sample`, which this matches token for token."""
+    """See `llmctl.runtime.executor.sampler.sample`, which this matches token for token."""
     rows, vocab = logits.shape
     draws = settings.new_empty((rows, 2))
     lanes = min(4096, triton.next_power_of_2(vocab))

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow
-from llmctl.runtime.models.channels import LEAST_PEAK
+from llmctl.runtime.weights.channels import LEAST_PEAK
+from llmctl.runtime.weights.fp8 import FP8
 
 
 @triton.jit

@@ -1,13 +1,13 @@
-"""Kernel settings: measured on Hopper with benchmarks/tune_*.py, and modest ones for other GPUs."""
+"""Kernel settings: measured on Hopper with tools/tune_*.py, and modest ones for other GPUs."""
 
 import math
 from typing import NamedTuple
 
 import torch
 
-from llmctl.runtime.fp8 import FP8
 from llmctl.runtime.kernels.common import is_hopper, multiprocessors
-from llmctl.runtime.models.int4 import RUN, Int4Linear
+from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.int4 import RUN, Int4Linear
 
 MAX_SPLITS = 32
 FEW_ROWS = 256

@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.formats.frames import adapter_frames
-from llmctl.runtime.lora.peft_config import WEIGHTS, PeftConfig
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.peft_config import WEIGHTS, PeftConfig
+from llmctl.runtime.lora.rescaling import adapter_frames
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 

@@ -7,10 +7,10 @@ from weakref import WeakValueDictionary
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.lora_options import PeftCacheConfig
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.peft_config import CONFIG, WEIGHTS, PeftConfig
 from llmctl.runtime.lora.adapter import Adapter, read_adapter
-from llmctl.runtime.lora.peft_config import CONFIG, WEIGHTS, PeftConfig
-from llmctl.runtime.request import LoRARequest
+from llmctl.runtime.scheduler.request import LoRARequest
 
 
 class AdapterLibrary:

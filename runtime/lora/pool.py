@@ -1,21 +1,17 @@
 """The adapters on the device: how many fit, how they are laid out, and the plugins that read them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 import torch
 
-from llmctl.runtime.backends.base import Setup
-from llmctl.runtime.lora.adapter import Adapter, projections
-from llmctl.runtime.lora.pages import max_columns
-from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.lora.adapter import Adapter
+from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.models.weights import Layer, Model
 from llmctl.runtime.plugins.lora import MAX_PARTS, SPLIT_ROWS, Lora
-
-DEFAULT_SHARE = 0.02
-MOST_ADAPTERS = 256
-"""Of the highest rank. A small model's share of the memory would hold thousands."""
+from llmctl.runtime.scheduler.adapter_pages import max_columns
 
 
 def _offsets(config: ModelConfig) -> list[int]:
@@ -39,27 +35,10 @@ def _with_plugins(layer: Layer, config: ModelConfig) -> Layer:
     return replace(layer, adapters=plugins)
 
 
-@dataclass(frozen=True)
-class AdapterPlan:
-    num_pages: int
-    num_ranks: int
-    reserved_bytes: int
-    """0 if no adapter is expected: then the first takes this from what the cache of keys has left."""
-
-    @classmethod
-    def make(cls, setup: Setup, free_bytes: int) -> "AdapterPlan":
-        config, options = setup.checkpoint.config, setup.options.peft_cache
-        page, largest = options.optimal_adapter_size, options.max_adapter_size
-        row_bytes = config.num_layers * _offsets(config)[-1] * setup.dtype.itemsize
-        one_adapter = -(-largest // page)
-        if options.num_device_module_layer:
-            pages = options.num_device_module_layer * one_adapter // len(projections(setup.checkpoint))
-        else:
-            pages = int(free_bytes * (options.device_cache_percent or DEFAULT_SHARE)) // (page * row_bytes)
-            pages = min(
-                max(pages, 0 if options.device_cache_percent else one_adapter), MOST_ADAPTERS * one_adapter
-            )
-        return cls(pages, pages * page, pages * page * row_bytes * setup.options.expects_adapters)
+def rank_bytes(setup: Setup) -> int:
+    """What one rank of one adapter takes of the pool."""
+    config = setup.checkpoint.config
+    return config.num_layers * _offsets(config)[-1] * setup.dtype.itemsize
 
 
 class AdapterPool:

@@ -4,9 +4,9 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.models.weights import Layer, Model, Norm
 from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.weights.linear import Linear
 
 Value = TypeVar("Value")
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from llmctl.runtime.checkpoint import Checkpoint, Part
-from llmctl.runtime.models.linear import Linear, read_linear
-from llmctl.runtime.models.tensors import open_tensors
+from llmctl.runtime.checkpoint.folder import Checkpoint, Part
+from llmctl.runtime.checkpoint.shard import ALIGNMENT
 from llmctl.runtime.parallel.group import require_alive
-from llmctl.runtime.parallel.shard import ALIGNMENT
 from llmctl.runtime.plugins.all_reduce import AllReduce
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.paged_attention import PagedAttention
+from llmctl.runtime.weights.linear import Linear, read_linear
+from llmctl.runtime.weights.tensors import open_tensors
 
 
 @dataclass(frozen=True, eq=False)

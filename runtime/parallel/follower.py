@@ -8,8 +8,8 @@ import time
 from typing import NoReturn
 
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.host.team import CollectiveError, T, Team
 from llmctl.runtime.parallel.link import Kind, Link, decode, encode
-from llmctl.runtime.parallel.team import CollectiveError, T, Team
 
 SECONDS_TO_BE_STOPPED = 5
 

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.deadline import within
-from llmctl.runtime.device import device_name
-from llmctl.runtime.parallel.team import CollectiveError, Team
+from llmctl.runtime.backends.device import device_name
+from llmctl.runtime.host.deadline import within
+from llmctl.runtime.host.team import CollectiveError, Team
 
 LOOPBACK = "127.0.0.1"
 TO_CONNECT = timedelta(seconds=20)

@@ -11,18 +11,18 @@ import torch
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime import store
-from llmctl.runtime.backends.base import Setup
+from llmctl.runtime.artifact.manifest import CHECKPOINT
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.executor.runner import Launch, Runner
-from llmctl.runtime.executor.step import Step
-from llmctl.runtime.manifest import CHECKPOINT
+from llmctl.runtime.host import store
+from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.parallel import group
 from llmctl.runtime.parallel.follower import Follower
 from llmctl.runtime.parallel.leader import Leader
 from llmctl.runtime.parallel.link import Kind, decode, encode
 from llmctl.runtime.parallel.steps import StepCodec
+from llmctl.runtime.scheduler.step import Step
 from llmctl.runtime.text.tokenizer import load_tokenizer
 
 EngineFinder = Callable[[Recipe], Engine]

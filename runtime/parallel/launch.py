@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime import machine
+from llmctl.runtime.checkpoint.shard import check_divides
+from llmctl.runtime.host import machine
 from llmctl.runtime.parallel import torchrun
 from llmctl.runtime.parallel.leader import Leader
-from llmctl.runtime.parallel.shard import check_divides
 from llmctl.runtime.parallel.spawn import spawn
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.host.team import CollectiveError, T, Team
 from llmctl.runtime.parallel.link import Kind, Link, decode, encode
-from llmctl.runtime.parallel.team import CollectiveError, T, Team
 
 SECONDS_TO_LEARN_WHY = 3
 SECONDS_TO_END = 10

@@ -4,10 +4,10 @@ from dataclasses import fields
 
 import numpy as np
 
-from llmctl.runtime.decoding.sampler import SETTINGS
-from llmctl.runtime.executor.step import Step
-from llmctl.runtime.limits import Limits
+from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.executor.sampler import SETTINGS
 from llmctl.runtime.parallel.link import decode, encode
+from llmctl.runtime.scheduler.step import Step
 
 
 class StepCodec:

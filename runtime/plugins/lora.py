@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from llmctl.runtime.fp8 import widen
 from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.weights.fp8 import widen
 
 MAX_PARTS = 3
 SPLIT_ROWS = 4096

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.fp8 import FP8, narrow, scaled, widen
 from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.weights.fp8 import FP8, narrow, scaled, widen
 
 
 class AttentionState(NamedTuple):

@@ -13,8 +13,8 @@ from typing import Any
 import tokenizers
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime import store
-from llmctl.runtime.files import read_json
+from llmctl.runtime.host import store
+from llmctl.runtime.host.files import read_json
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 TOKENIZER_FILES = (

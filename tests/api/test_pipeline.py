@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmctl import GateError, InputError, builder, cache, load_recipe, pipeline, quant
+from llmctl import GateError, InputError, builder, load_recipe, quant
+from llmctl.api import cache, pipeline
 from llmctl.quant.record import CalibrationRecord
-from llmctl.runtime import machine
+from llmctl.runtime.host import machine
 from tests.tiny_models import save_tiny_model
 
 

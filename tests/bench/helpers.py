@@ -6,9 +6,9 @@ import shutil
 import torch
 
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.executor.start import start_executor
-from llmctl.runtime.quant_config import QUANT_CONFIG
 
 CPU = torch.device("cpu")
 

@@ -10,8 +10,8 @@ from llmctl.bench import baseline
 from llmctl.bench.benchmark import workload_for
 from llmctl.bench.workload import Workload
 from llmctl.recipes.bench_options import BenchConfig
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.fp8 import quantize
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.weights.fp8 import quantize
 from tests.bench.helpers import CPU, random_fp8_model, start
 from tests.tiny_models import reference_greedy, reference_model, save_tiny_model
 

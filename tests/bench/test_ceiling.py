@@ -8,7 +8,7 @@ from llmctl.bench.benchmark import run_benchmark
 from llmctl.bench.ceiling import KNOWN_RATES, Formats, count_work
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.loader import SHIPPED
-from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.checkpoint.config import ModelConfig
 from tests.bench.helpers import start
 
 LLAMA = ModelConfig.from_folder(SHIPPED / "llama-3.1-8b")

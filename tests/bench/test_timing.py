@@ -11,7 +11,7 @@ from llmctl.bench.driver import Run, drive
 from llmctl.bench.metrics import combine, measure
 from llmctl.bench.workload import Workload
 from llmctl.recipes.bench_options import BenchConfig, GoodputConfig
-from llmctl.runtime.request import CompletionOutput, RequestOutput
+from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput
 
 
 class Scripted:

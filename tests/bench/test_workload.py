@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from llmctl.bench.workload import Target, make_workload
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.limits import Limits
+from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.text.tokenizer import Tokenizer
 from tests.tiny_models import VOCAB, byte_tokenizer
 

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from llmctl.builder import build_engine
-from llmctl.runtime import machine
 from llmctl.runtime.engine import Engine
+from llmctl.runtime.host import machine
 from tests.engine_cases import recipe_for, tiny_checkpoint
 
 

@@ -17,10 +17,10 @@ from llmctl.builder import build_engine, child, rebuild_engine
 from llmctl.builder.weight_check import require_finite
 from llmctl.cli.app import app
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.backends.choice import obstacle
-from llmctl.runtime.diagnosis import describe_engine
+from llmctl.runtime.artifact.choice import obstacle
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.request import SamplingParams
+from llmctl.runtime.engine.diagnosis import describe_engine
+from llmctl.runtime.scheduler.request import SamplingParams
 from tests.engine_cases import PROMPTS, recipe_for
 from tests.tiny_models import reference_greedy, reference_model
 

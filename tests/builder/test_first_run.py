@@ -7,13 +7,13 @@ import torch
 
 from llmctl.builder.reference import _float32, make_probes
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.backends import tensorrt_start
-from llmctl.runtime.backends.tensorrt_library import PlanError
+from llmctl.runtime.artifact.program import Program
+from llmctl.runtime.backends.tensorrt.library import PlanError
 from llmctl.runtime.backends.torch_backend import TorchBackend
-from llmctl.runtime.limits import Limits
-from llmctl.runtime.machine import Gpu
-from llmctl.runtime.probes import Probes
-from llmctl.runtime.program import Program
+from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.engine import tensorrt_start
+from llmctl.runtime.executor.probes import Probes
+from llmctl.runtime.host.machine import Gpu
 from tests.engine_cases import FAMILIES, recipe_for, setup_for
 
 stand_in = pytest.importorskip("tests.tensorrt_stand_in")

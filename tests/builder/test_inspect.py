@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from llmctl.cli.engines import doctor, inspect
-from llmctl.runtime.diagnosis import describe_machine
+from llmctl.runtime.engine.diagnosis import describe_machine
 
 pytest.importorskip("tensorrt_rtx")
 

@@ -11,15 +11,15 @@ from llmctl import InputError
 from llmctl.builder import build_engine
 from llmctl.builder.compiler import Compiler, Range
 from llmctl.builder.segments import SegmentOps
-from llmctl.runtime.backends.tensorrt_backend import padded_rows
-from llmctl.runtime.backends.tensorrt_library import PlanError
+from llmctl.runtime.artifact.program import Program
+from llmctl.runtime.backends.tensorrt.backend import padded_rows
+from llmctl.runtime.backends.tensorrt.library import PlanError
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.executor.start import start_executor
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.probes import logit_error
-from llmctl.runtime.program import Program
-from llmctl.runtime.request import SamplingParams
+from llmctl.runtime.scheduler.request import SamplingParams
 from tests.engine_cases import FAMILIES, PROMPTS, recipe_for, setup_for, tiny_checkpoint
 from tests.lora_cases import assert_same_tokens_as_torch
 from tests.tiny_models import reference_greedy, reference_model

@@ -14,14 +14,14 @@ from onnx.reference.op_run import OpRun
 from llmctl.builder.compiler import Compiler, Range
 from llmctl.builder.graph import ONNX_TYPES, PLUGIN_DOMAIN
 from llmctl.builder.whole import WholeOps
-from llmctl.runtime.backends import tensorrt_plugin
-from llmctl.runtime.backends.tensorrt_backend import TensorRTBackend
+from llmctl.runtime.artifact.program import Program
+from llmctl.runtime.backends.tensorrt import plugin as tensorrt_plugin
+from llmctl.runtime.backends.tensorrt.backend import TensorRTBackend
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins.paged_attention import PagedAttention
-from llmctl.runtime.program import Program
 from tests.engine_cases import FAMILIES, PROMPTS, setup_for
 from tests.lora_cases import assert_same_tokens_as_torch
 

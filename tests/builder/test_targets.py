@@ -7,9 +7,9 @@ from pydantic import ValidationError
 from llmctl.builder import build_key, check_targets
 from llmctl.builder.targets import choose_toolchain, plan_spec
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.backends.choice import choose_backend
-from llmctl.runtime.checkpoint import Checkpoint
-from llmctl.runtime.manifest import PlanSpec
+from llmctl.runtime.artifact.choice import choose_backend
+from llmctl.runtime.artifact.manifest import PlanSpec
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from tests.engine_cases import recipe_for
 
 

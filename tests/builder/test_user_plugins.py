@@ -10,12 +10,12 @@ import yaml
 
 from llmctl.builder import build_engine, build_key
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.batch import prompt_state
+from llmctl.runtime.executor.probes import Probes
 from llmctl.runtime.plugins.base import PLUGINS
-from llmctl.runtime.probes import Probes
-from llmctl.runtime.request import SamplingParams
-from llmctl.runtime.user_plugins import with_plugins
+from llmctl.runtime.plugins.user import with_plugins
+from llmctl.runtime.scheduler.request import SamplingParams
 from tests.engine_cases import PROMPTS, recipe_for, setup_for
 from tests.tiny_models import reference_greedy, reference_model
 

@@ -14,10 +14,11 @@ import typer
 from typer.testing import CliRunner
 
 import llmctl
-from llmctl import SamplingParams, pipeline
+from llmctl import SamplingParams
+from llmctl.api import pipeline
+from llmctl.api.prompts import checked_prompts
 from llmctl.cli import run
 from llmctl.cli.app import app
-from llmctl.prompts import checked_prompts
 from tests.lora_cases import KINDS, peft_model, save_adapter
 from tests.tiny_models import byte_tokenizer, reference_greedy, reference_model
 

@@ -9,16 +9,16 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from llmctl import pipeline
+from llmctl.api import pipeline
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.checkpoint import RANDOM_WEIGHTS, Checkpoint
-from llmctl.runtime.fp8 import FP8, quantize
+from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.lora.adapter import Adapter, random_adapter
-from llmctl.runtime.models.tensors import RandomTensors, open_tensors
-from llmctl.runtime.quant_config import QUANT_CONFIG
-from llmctl.runtime.request import SamplingParams
+from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.weights.fp8 import FP8, quantize
+from llmctl.runtime.weights.tensors import RandomTensors, open_tensors
 from tests.runtime.helpers import drain, generate, random_prompts, start, tokens_of
-from tests.runtime.test_models import GEMMA
+from tests.runtime.models.test_models import GEMMA
 from tests.tiny_models import reference_greedy, reference_model, save_tiny_model
 
 pytestmark = pytest.mark.gpu

@@ -9,9 +9,9 @@ from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
-from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.models.channels import ChannelLinear
-from llmctl.runtime.probes import logit_error
+from llmctl.runtime.executor.probes import logit_error
+from llmctl.runtime.weights.channels import ChannelLinear
+from llmctl.runtime.weights.fp8 import FP8
 from tests.engine_cases import PROMPTS, setup_for, tiny_int4
 from tests.format_cases import tiny_compressed, tiny_gptq
 from tests.gpu.test_tensorrt import build, load  # noqa: F401

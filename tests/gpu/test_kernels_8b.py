@@ -9,14 +9,14 @@ pytest.importorskip("triton")
 
 from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.backends.gpu_ops import GpuOps
-from llmctl.runtime.decoding.sampler import sample, sample_reference
-from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.executor.sampler import sample, sample_reference
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.norm import add_norm
-from llmctl.runtime.models.linear import Linear
 from llmctl.runtime.plugins.paged_attention import PagedAttention
-from llmctl.runtime.request import SamplingParams
+from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.linear import Linear
 from tests.kernel_cases import (
     attention_case,
     poisoned_output,

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 import torch
 
-from llmctl import pipeline
+from llmctl.api import pipeline
 from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.backends.plain_ops import swiglu
-from llmctl.runtime.fp8 import FP8
-from llmctl.runtime.models.linear import Linear
+from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.linear import Linear
 from tests.engine_cases import recipe_for, tiny_checkpoint, tiny_int4
 from tests.format_cases import tiny_awq, tiny_gptq
 from tests.gpu.test_tensorrt import build  # noqa: F401

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from llmctl.builder import build_engine
 from llmctl.builder.worker import write_plans
 from llmctl.recipes.errors import InputError
-from llmctl.runtime import machine
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.host import machine
 from llmctl.runtime.parallel.spawn import spawn
 from tests.engine_cases import PROMPTS, recipe_for, tiny_checkpoint
 from tests.format_cases import tiny_awq, tiny_gptq

@@ -13,12 +13,12 @@ from statistics import fmean
 import pytest
 import torch
 
-from llmctl import pipeline
+from llmctl.api import pipeline
 from llmctl.bench.accuracy import perplexity
 from llmctl.recipes import load_recipe
-from llmctl.runtime.corpus import read_texts
+from llmctl.runtime.data.corpus import read_texts
 from llmctl.runtime.executor.start import start_executor
-from llmctl.runtime.fp8 import FP8
+from llmctl.runtime.weights.fp8 import FP8
 from tests.runtime.helpers import generate
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real_model]

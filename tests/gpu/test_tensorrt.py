@@ -8,24 +8,24 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import segments
 from llmctl.builder import build_engine
 from llmctl.builder.compiler import Compiler, Range
 from llmctl.builder.segments import SegmentOps
 from llmctl.builder.worker import write_plans
-from llmctl.runtime import machine
-from llmctl.runtime.backends import tensorrt_plugin
-from llmctl.runtime.backends.tensorrt_library import PlanError, load_library
-from llmctl.runtime.backends.tensorrt_plans import Plans
-from llmctl.runtime.backends.tensorrt_start import tensorrt_factory
+from llmctl.runtime.backends.tensorrt import plugin as tensorrt_plugin
+from llmctl.runtime.backends.tensorrt.library import PlanError, load_library
+from llmctl.runtime.backends.tensorrt.plans import Plans
 from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.engine.tensorrt_start import tensorrt_factory
 from llmctl.runtime.executor.batch import prompt_state
-from llmctl.runtime.fp8 import widen
+from llmctl.runtime.executor.probes import logit_error
+from llmctl.runtime.host import machine
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.probes import logit_error
-from llmctl.runtime.request import SamplingParams
+from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.weights.fp8 import widen
 from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint
 from tests.tiny_models import reference_greedy, reference_model
+from tools import segments
 
 pytestmark = pytest.mark.gpu
 

@@ -11,10 +11,10 @@ from llmctl.quant import modelopt_steps
 from llmctl.quant.record import CalibrationRecord
 from llmctl.quant.smoothing import finish_awq
 from llmctl.runtime.backends.torch_backend import TorchBackend
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.batch import prompt_state
-from llmctl.runtime.formats import adapter_frames
-from llmctl.runtime.probes import logit_error
+from llmctl.runtime.executor.probes import logit_error
+from llmctl.runtime.lora.rescaling import adapter_frames
 from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint, tiny_int4
 from tests.format_cases import our_logits
 from tests.tiny_models import reference_model

@@ -14,7 +14,7 @@ from llmctl.quant import samples
 from llmctl.quant.modelopt_steps import simulation
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
-from llmctl.runtime.corpus import HubUnreachableError
+from llmctl.runtime.data.corpus import HubUnreachableError
 from tests.tiny_models import byte_tokenizer, reference_model, save_tiny_model
 
 GEMMA = {

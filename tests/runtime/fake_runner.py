@@ -8,13 +8,13 @@ import torch
 
 from llmctl.recipes.build_options import BuildConfig
 from llmctl.recipes.runtime_options import RuntimeConfig
-from llmctl.runtime.backends.base import Setup
-from llmctl.runtime.cache.memory import Headroom, MemoryPlan
-from llmctl.runtime.checkpoint import Checkpoint
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.executor.runner import Launch
-from llmctl.runtime.limits import Limits
-from llmctl.runtime.models.config import ModelConfig
+from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
 
 VOCAB = 16
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}

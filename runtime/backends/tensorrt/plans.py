@@ -1,0 +1,127 @@
+"""An engine's plans, loaded on the GPU."""
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmctl.runtime.backends.tensorrt.library import Library
+from llmctl.runtime.backends.tensorrt.plugin import register_plugins
+from llmctl.runtime.host.machine import RTX
+
+logger = logging.getLogger(__name__)
+
+
+class Plans:
+    """Plans that run one after another, and so share one activation buffer and one cache of kernels.
+
+    TensorRT-RTX's kernels for any shape are ten times slower than those for one, which by default it
+    compiles in the background. That would race the capture of a CUDA graph and freeze the slow kernels into
+    it, so each shape's are compiled on its first run.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        files: Sequence[Path],
+        device: torch.device,
+        *,
+        cache_file: Path | None = None,
+    ) -> None:
+        self._library, self._device = library, device
+        self._cache_file, self._cache, self._saved_bytes = cache_file, None, 0
+        self._stream = torch.cuda.Stream(device)
+        if library.name != RTX:
+            register_plugins(library.trt)
+        self._runtime = library.trt.Runtime(library.logger)
+        self._engines = {file.name: self._load(file) for file in files}
+        self._configs: list[Any] = []  # A context does not keep its configuration alive.
+        needed = max(engine.device_memory_size_v2 for engine in self._engines.values())
+        self._activations = torch.empty(max(needed, 1), dtype=torch.uint8, device=device)
+        self._contexts = {name: self._context(name) for name in self._engines}
+        self._shapes: dict[str, list[torch.Size]] = {}
+        self.weight_bytes = sum(file.stat().st_size for file in files)
+
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[None]:
+        """Where plans run: the current stream, unless it is the default one, which TensorRT waits on."""
+        current = torch.cuda.current_stream(self._device)
+        if current.cuda_stream:
+            yield
+            return
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            current.wait_stream(self._stream)
+
+    def run(self, plan: str, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> None:
+        context = self._contexts[plan]
+        shapes = [tensor.shape for tensor in inputs.values()]
+        if self._shapes.get(plan) != shapes:
+            for name, shape in zip(inputs, shapes, strict=True):
+                if not context.set_input_shape(name, tuple(shape)):
+                    raise self._library.failure(f"give {plan} a {tuple(shape)} {name}")
+            # This lays the plan's values out in the buffer, which it takes only afterwards.
+            if context.update_device_memory_size_for_shapes() > self._activations.nbytes:
+                raise self._library.failure(f"fit {plan} in the memory that it had asked for")
+            context.set_device_memory(self._activations.data_ptr(), self._activations.nbytes)
+            self._shapes[plan] = shapes
+        for name, tensor in (*inputs.items(), *outputs.items()):
+            if not context.set_tensor_address(name, tensor.data_ptr()):
+                raise self._library.failure(f"bind {name} of {plan}")
+        if not context.execute_async_v3(torch.cuda.current_stream(self._device).cuda_stream):
+            raise self._library.failure(f"run {plan}")
+
+    def save_kernels(self) -> None:
+        """Keep what has been compiled for the next start, if there is anything new."""
+        if self._cache is None or self._cache_file is None:
+            return
+        blob = self._cache.serialize()
+        if blob is None or blob.nbytes == self._saved_bytes:
+            return
+        try:
+            self._cache_file.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._cache_file.parent, delete=False) as file:
+                file.write(blob)
+            os.replace(file.name, self._cache_file)
+        except OSError as error:
+            logger.warning("TensorRT's kernels were not kept, so the next start compiles them: %s", error)
+        self._saved_bytes = blob.nbytes
+
+    def _load(self, file: Path) -> Any:
+        engine = self._runtime.deserialize_cuda_engine(file.read_bytes())
+        if engine is None:
+            raise self._library.failure(f"load {file}")
+        return engine
+
+    def _context(self, plan: str) -> Any:
+        trt, engine = self._library.trt, self._engines[plan]
+        ours = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self._library.name == RTX:
+            config, strategies = engine.create_runtime_config(), trt.DynamicShapesKernelSpecializationStrategy
+            config.set_execution_context_allocation_strategy(ours)
+            config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+            config.set_runtime_cache(self._kernel_cache(config))
+            self._configs.append(config)
+            context = engine.create_execution_context(config)
+        else:
+            context = engine.create_execution_context(ours)
+        if context is None:
+            raise self._library.failure(f"prepare {plan}")
+        return context
+
+    def _kernel_cache(self, config: Any) -> Any:
+        if self._cache is None:
+            self._cache = cache = config.create_runtime_cache()
+            with contextlib.suppress(OSError):
+                blob = self._cache_file.read_bytes() if self._cache_file else b""
+                if blob and cache.deserialize(blob):  # It refuses one from another GPU, driver or release.
+                    self._saved_bytes = len(blob)
+        return self._cache

@@ -1,0 +1,96 @@
+"""What a checkpoint folder holds, read without importing torch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.formats.base import Storage
+from llmctl.runtime.checkpoint.quant_config import declared_formats
+from llmctl.runtime.checkpoint.shard import SUMMED, Shard
+from llmctl.runtime.checkpoint.weight_files import find_weight_files
+from llmctl.runtime.host.files import read_json
+
+if TYPE_CHECKING:
+    from llmctl.runtime.plugins.base import Plugin
+
+RANDOM_WEIGHTS = "random_weights.json"
+"""Holds `{"seed": N}` in a checkpoint whose weights are drawn at load time."""
+
+
+class Part(NamedTuple):
+    """A stored projection, and the block of its matrix that this process holds."""
+
+    name: str
+    shape: tuple[int, int]
+    """The whole matrix: `[out, in]`."""
+    rows: slice
+    columns: slice
+
+    @classmethod
+    def whole(cls, name: str, rows: int, columns: int) -> "Part":
+        return cls(name, (rows, columns), slice(0, rows), slice(0, columns))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    algo: str
+    """`none`, `fp8`, `int4_awq` or `int4_gptq`."""
+    kv_cache: str
+    """`none` or `fp8`."""
+    random_seed: int | None
+    plugins: tuple[tuple[int, "Plugin"], ...] = ()
+    """A user's plugins, each with the layer on whose MLP output it runs."""
+    shard: Shard | None = None
+    """The part that one of several ranks holds. `config` then has that rank's heads and widths."""
+    storage: Storage | None = None
+    """How quantized projections are stored."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        config = ModelConfig.from_folder(folder)
+        seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
+        storage, kv_cache = declared_formats(folder)
+        return cls(folder, config, storage.algo if storage else "none", kv_cache, seed, storage=storage)
+
+    @property
+    def whole_config(self) -> ModelConfig:
+        return self.shard.whole if self.shard else self.config
+
+    @property
+    def plan_prefix(self) -> str:
+        """What the names of this rank's files in an engine's plans/ start with."""
+        return f"rank{self.shard.rank}-" if self.shard else ""
+
+    def for_rank(self, rank: int, size: int) -> "Checkpoint":
+        shard = Shard(rank, size, self.whole_config)
+        return replace(self, config=shard.config, shard=shard)
+
+    def split(self, size: int) -> list["Checkpoint"]:
+        """What each rank holds. A single one has nothing to exchange."""
+        return [self.for_rank(rank, size) for rank in range(size)] if size > 1 else [self]
+
+    def parts(self, layer: int, product: str) -> list[Part]:
+        """The projections that one of `config.products` stacks."""
+        width, sizes = self.whole_config.products[product]
+        parts = [Part.whole(f"model.layers.{layer}.{name}", size, width) for name, size in sizes.items()]
+        if self.shard is None:
+            return parts
+        own_width, own_sizes = self.config.products[product]
+        if product in SUMMED:
+            return [part._replace(columns=self.shard.block(own_width, width)) for part in parts]
+        return [
+            part._replace(rows=self.shard.block(own, part.shape[0]))
+            for part, own in zip(parts, own_sizes.values(), strict=True)
+        ]
+
+    def vocabulary_part(self, name: str) -> Part:
+        """The embedding or the head."""
+        part = Part.whole(name, self.config.vocab_size, self.config.hidden_size)
+        return part._replace(rows=self.shard.tokens(self.shard.rank)) if self.shard else part
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, each of which exists."""
+        return [] if self.random_seed is not None else find_weight_files(self.folder)

@@ -1,0 +1,1 @@
+"""Records and corpora: reading prompt files and data sets. No torch."""

@@ -1,1 +1,0 @@
-"""From logits to tokens: sampling, penalties, beams and speculation."""

@@ -1,0 +1,5 @@
+"""Starting an engine."""
+
+from llmctl.runtime.engine.engine import Engine
+
+__all__ = ["Engine"]

@@ -1,0 +1,94 @@
+"""Loading an engine's plans, and not trusting them until they have given the right logits on this machine."""
+
+import gc
+import logging
+from typing import TYPE_CHECKING
+
+from llmctl.recipes.errors import LlmctlError
+from llmctl.runtime.artifact.manifest import PLANS, PROBES, PlanSpec
+from llmctl.runtime.artifact.program import Program, RunPlan
+from llmctl.runtime.backends.base import Backend, BackendFactory
+from llmctl.runtime.backends.sharded import with_whole_vocabulary
+from llmctl.runtime.backends.tensorrt.backend import TensorRTBackend
+from llmctl.runtime.backends.tensorrt.library import PlanError, load_library
+from llmctl.runtime.backends.tensorrt.plans import Plans
+from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.executor.probes import Probes, probe_setup
+from llmctl.runtime.host import store
+from llmctl.runtime.host.machine import RTX, Gpu
+from llmctl.runtime.host.team import ALONE, Team
+from llmctl.runtime.models.setup import Setup
+
+if TYPE_CHECKING:
+    from llmctl.runtime.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+
+def tensorrt_factory(
+    engine: "Engine", spec: PlanSpec, gpu: Gpu, *, may_fall_back: bool, team: Team = ALONE
+) -> BackendFactory:
+    """Either all of a team's ranks run their plans, or none does."""
+
+    def make(setup: Setup) -> Backend:
+        try:
+            return _load(engine, spec, gpu, setup, team)
+        except PlanError as error:
+            if not may_fall_back:
+                raise
+            logger.warning("NOT USING TENSORRT: %s. Running the torch back end instead", error)
+        gc.collect()  # The plans must leave the GPU before the weights arrive.
+        return TorchBackend(setup)
+
+    return make
+
+
+def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup, team: Team) -> Backend:
+    # What is learned about plans on a machine is kept outside the engine, which may be shared or read-only.
+    files = {name: entry.sha256 for name, entry in engine.manifest.files.items() if name.startswith(PLANS)}
+    local = store.home() / "tensorrt" / store.value_digest([files, gpu.name, gpu.cuda, spec.version])
+    changed = [(engine.folder / name).stat().st_mtime_ns for name in files]
+    passed = local / f"passed-{store.value_digest(changed)}"
+    trusted = all(team.gather(passed.exists()))  # The check needs every rank.
+    if not trusted:
+        engine.verify(PLANS)
+    program = Program.read(engine.folder, setup.checkpoint.plan_prefix)
+    paths = [engine.folder / PLANS / step.plan for step in program.steps if isinstance(step, RunPlan)]
+    kernels, problem = local / f"{setup.checkpoint.plan_prefix}kernels", None
+    try:
+        plans = Plans(load_library(spec.library), paths, setup.device, cache_file=kernels)
+    except PlanError as failure:
+        problem = str(failure)
+    if problem := next(filter(None, team.gather(problem)), None):
+        raise PlanError(problem)
+    backend = TensorRTBackend(setup, program, plans, pad=spec.library == RTX)
+    if spec.library == RTX and not kernels.exists():
+        logger.info("TensorRT compiles its kernels for this GPU, which later starts reuse")
+    backend.warm_up()
+    if not trusted:
+        limits = Limits.resolve(engine.checkpoint.config, engine.manifest.recipe.build)
+        probes = Probes.read(engine.folder / PROBES)
+        error = _probe(
+            probes, backend, probe_setup(setup.checkpoint, setup.device, setup.dtype, limits), team
+        )
+        verdict = f"{error:.1%} from the reference logits, where up to {probes.tolerance:.1%} is rounding"
+        if not error <= probes.tolerance:
+            raise PlanError(
+                f"the plans of {engine.folder} give wrong logits on {gpu} with {spec.library} "
+                f"{spec.version}: {verdict}; run `{engine.rebuild_command}`, or use `--backend torch`"
+            )
+        logger.info("First run of these plans on %s: %s", gpu, verdict)
+        store.remember(passed, verdict)
+    return backend
+
+
+def _probe(probes: Probes, backend: Backend, setup: Setup, team: Team) -> float:
+    try:
+        error = probes.error_of(with_whole_vocabulary(backend, setup), setup)
+    except PlanError as failure:
+        if team.size == 1:
+            raise
+        # The others are inside a collective, from which they can't follow to another back end.
+        raise LlmctlError(f"{failure}; use `--backend torch`") from failure
+    return team.gather(error)[0]

@@ -1,0 +1,1 @@
+"""The machine, the store, files, deadlines and progress. No torch."""

@@ -1,0 +1,1 @@
+"""Weight types, and reading them from a checkpoint."""

@@ -1,0 +1,1 @@
+"""Reading the tensors of each quantized format."""

@@ -1,0 +1,112 @@
+"""Where a checkpoint's tensors come from: safetensors files, or a seed."""
+
+import zlib
+from typing import Protocol
+
+import torch
+from safetensors import safe_open
+
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.host.files import tensor_names
+from llmctl.runtime.weights.fp8 import FP8_MAX, quantize
+
+
+class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
+        """The tensor of this name and shape, or a block of it, in its stored type, on the device."""
+
+    def scale(self, name: str) -> float: ...
+
+
+def open_tensors(checkpoint: Checkpoint, device: torch.device) -> Tensors:
+    if checkpoint.random_seed is None:
+        return StoredTensors(checkpoint, device)
+    return RandomTensors(checkpoint, checkpoint.random_seed, device)
+
+
+class StoredTensors:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._folder, self._device = checkpoint.folder, device
+        self._files = {name: file for file in checkpoint.weight_files() for name in tensor_names(file)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
+        with self._open(name) as file:
+            stored = file.get_slice(name)
+            if (found := tuple(stored.get_shape())) != shape:
+                raise InputError(
+                    f"{self._files[name]}: {name} has shape {found}, but config.json implies {shape}"
+                )
+            tensor = (stored[block] if block else file.get_tensor(name)).contiguous().to(self._device)
+        if not _all_finite(tensor):
+            raise InputError(f"{self._files[name]}: {name} holds NaN or infinity; the checkpoint is damaged")
+        return tensor
+
+    def scale(self, name: str) -> float:
+        with self._open(name) as file:
+            tensor = file.get_tensor(name)
+        if tensor.numel() != 1 or not 0 < tensor.item() < float("inf"):
+            raise InputError(f"{self._files[name]}: {name} must be one positive number for the whole tensor")
+        return tensor.item()
+
+    def _open(self, name: str) -> safe_open:
+        if name not in self._files:
+            raise InputError(f"{self._folder}: the tensor {name} is missing from the checkpoint")
+        # Opened for each tensor, so that a file's pages are let go together with the tensor.
+        return safe_open(self._files[name], "pt")
+
+
+def _all_finite(tensor: torch.Tensor) -> bool:
+    if tensor.dtype == torch.float8_e4m3fn:
+        # The two NaNs, 0x7F and 0xFF, are the largest signed and the largest unsigned byte.
+        return bool(tensor.view(torch.int8).max() < 0x7F) and bool(tensor.view(torch.uint8).max() < 0xFF)
+    return not tensor.is_floating_point() or all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+class RandomTensors:
+    """Normal weights that are the same on every device, and are made at the speed of a copy.
+
+    Each tensor repeats one pool of draws from an offset of its own. The pool's length is prime, so
+    no two rows of a matrix start at the same draw. Quantized weights are in ModelOpt's format.
+    """
+
+    POOL = 4_194_301
+    STD = 0.02
+    WEIGHT_SCALE = 5 * STD / FP8_MAX
+    ACTIVATION_SCALE = 32 / FP8_MAX
+    INT4_SCALE = 3 * STD / 7
+
+    def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
+        self._algo = checkpoint.algo
+        self._tied = checkpoint.config.tied_embeddings
+        draws = torch.randn(self.POOL, generator=torch.Generator().manual_seed(seed)) * self.STD
+        self._plain = draws.bfloat16().to(device)
+        if self._algo == "int4_awq":
+            codes = (draws / self.INT4_SCALE).round().clamp(-7, 7).to(torch.int8).view(torch.uint8)
+            self._projections = (codes & 15 | codes.flip(0) << 4).to(device)
+        else:
+            self._projections = (
+                quantize(draws, self.WEIGHT_SCALE).to(device) if self._algo == "fp8" else self._plain
+            )
+
+    def __contains__(self, name: str) -> bool:
+        if name.endswith("pre_quant_scale"):  # `quantize` folds the others into what precedes them.
+            return name.endswith("o_proj.pre_quant_scale")
+        return not name.startswith("lm_head") or (name == "lm_head.weight" and not self._tied)
+
+    def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
+        pool = self._projections if name.endswith("_proj.weight") else self._plain
+        size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
+        laps = -(-(start + size) // self.POOL)
+        values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)[block].contiguous()
+        if name.endswith("weight_scale"):
+            return (values + 1) * self.INT4_SCALE
+        return values + 1 if name.endswith(("norm.weight", "pre_quant_scale")) else values.clone()
+
+    def scale(self, name: str) -> float:
+        return self.WEIGHT_SCALE if name.endswith("weight_scale") else self.ACTIVATION_SCALE

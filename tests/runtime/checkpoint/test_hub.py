@@ -1,0 +1,141 @@
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from llmctl import InputError
+from llmctl.runtime.checkpoint import hub
+
+
+class Hub(BaseHTTPRequestHandler):
+    """As much of the model hub as a download needs, for one model."""
+
+    def do_GET(self):
+        server, path = self.server, self.path.split("?")[0]
+        server.asked.append(path)
+        if server.mode == "silent":
+            server.closing.wait()
+            return
+        status, headers, body = 200, {"X-Repo-Commit": server.commit}, b""
+        if server.mode in ("GatedRepo", "RepoNotFound"):
+            status, headers = 401, {"X-Error-Code": server.mode}
+        elif "/tree/" in path:
+            entries = [
+                {"type": "file", "path": n, "size": len(b), "oid": "0" * 40} for n, b in server.files.items()
+            ]
+            body = json.dumps(entries).encode()
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in server.files]
+            body = json.dumps({"id": "owner/tiny", "sha": server.commit, "siblings": siblings}).encode()
+        else:
+            body = server.files[path.split("/", 5)[5]]
+            headers["ETag"] = hashlib.sha256(body).hexdigest()
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(tiny_llama):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {file.name: file.read_bytes() for file in tiny_llama.iterdir()}
+        server.files |= {
+            "pytorch_model.bin": b"unwanted",
+            "onnx/config.json": b"unwanted",
+            "code.py": b"unwanted",
+        }
+        server.mode, server.commit, server.asked, server.closing = "up", "a" * 40, [], threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(server, tmp_path):
+    """In a process of its own, since the hub's client reads its settings once."""
+    code = """
+from llmctl import LlmctlError
+from llmctl.runtime.checkpoint import hub
+hub.SECONDS_TO_ANSWER = 4
+try:
+    folder = hub.fetch_model("owner/tiny")
+    print(hub.fingerprint(hub.model_files(folder)), *sorted(file.name for file in folder.iterdir()))
+except LlmctlError as error:
+    print(error.exit_status, error)
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_ETAG_TIMEOUT": "100000",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    return lambda: subprocess.check_output(
+        [sys.executable, "-c", code], env=environment, text=True, timeout=120
+    )
+
+
+def test_a_download_holds_what_is_needed_works_offline_and_follows_the_hub(server, fetch, tiny_llama):
+    first = fetch()
+    assert first.split() == [hub.fingerprint(hub.model_files(tiny_llama)), *sorted(os.listdir(tiny_llama))]
+    server.mode = "silent"
+    assert fetch() == first
+    server.mode, server.commit = "up", "b" * 40
+    server.files["generation_config.json"] = b'{"eos_token_id": 3}'
+    assert fetch().split()[0] != first.split()[0]
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_asked_for(server, fetch):
+    server.files["config.json"] = b'{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}'
+    assert fetch().startswith("2 owner/tiny/config.json: GPT2LMHeadModel is not supported")
+    assert not any("safetensors" in path for path in server.asked)
+
+
+@pytest.mark.parametrize(
+    ("mode", "message"),
+    [
+        ("GatedRepo", "2 owner/tiny is a gated model"),
+        ("RepoNotFound", "2 owner/tiny is neither a folder nor a model"),
+        ("silent", "1 owner/tiny is not downloaded, and the hub can't be reached"),
+    ],
+)
+def test_a_hub_that_does_not_give_the_model_is_explained(server, fetch, mode, message):
+    server.mode = mode
+    assert fetch().startswith(message)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_the_fingerprint_follows_content_not_place_or_time(tiny_llama, tmp_path, monkeypatch, large):
+    monkeypatch.setattr(hub, "LARGE_FILE_BYTES", 0 if large else 2**30)
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "README.md").write_text("not part of the model")
+    before = hub.fingerprint(hub.model_files(folder))
+    assert before == hub.fingerprint(hub.model_files(tiny_llama))
+    weights = folder / "model.safetensors"
+    status = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-2] + b"xx")
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert hub.fingerprint(hub.model_files(folder)) != before
+
+
+def test_a_folder_without_real_weights_is_refused(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        hub.fetch_model(str(folder))
+    assert hub.fetch_model(str(folder), weights=False) == folder

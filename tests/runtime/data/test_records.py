@@ -1,0 +1,158 @@
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.data import records
+from llmctl.runtime.data.records import Record, read_records
+
+ROWS = [
+    {"Prompt": 'Grüße, "world"; 你好', "Output Tokens": 3},
+    {"Prompt": "two\nlines\u2028", "Output Tokens": 12},
+]
+EXPECTED = [tuple(row.values()) for row in ROWS]
+
+
+def table(rows, delimiter=","):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([rows[0], *(row.values() for row in rows)])
+    return out.getvalue()
+
+
+def json_lines(rows):
+    return "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+
+
+FORMS = {
+    "a.jsonl": json_lines(ROWS),
+    "lines.json": json_lines(ROWS),
+    "lines.txt": "\n" + json_lines(ROWS),
+    "array.JSON": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "array.jsonl": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"data": ROWS}, indent=1),
+    "a.csv": table(ROWS) + ",\n\n",
+    "semicolons.csv": "\n" + table(ROWS, ";"),
+    "excel.csv": "sep=|\n" + table(ROWS, "|"),
+    "typed.csv": table(ROWS).replace(",O", ", O").replace('",', '", '),
+    "a.tsv": table(ROWS, "\t"),
+}
+
+
+def requests(path):
+    return [(record.text("prompt"), record.count("output_tokens")) for record in read_records(path)]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_in_every_encoding_gives_the_same(tmp_path, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        for newline in ("\n", "\r\n", "\r"):
+            (tmp_path / name).write_text(FORMS[name], encoding, newline=newline)
+            assert requests(tmp_path / name) == EXPECTED, (encoding, newline)
+
+
+def test_parquet_gzip_and_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(table(ROWS).encode()))
+    assert requests("~/a.parquet") == requests("~/a.csv.gz") == EXPECTED
+
+
+def test_text_is_a_record_a_line_but_a_record_a_file_in_a_folder(tmp_path):
+    (tmp_path / "b.txt").write_text("{not json\n\n  two \n")
+    assert [(each.where[-7:], each.text("text")) for each in read_records(tmp_path / "b.txt")] == [
+        ("b.txt:1", "{not json"),
+        ("b.txt:3", "  two "),
+    ]
+    for name in ("a.json", "._b.txt", "README.md", "image.png"):
+        (tmp_path / name).write_text('["first"]')
+    assert [each.text("text") for each in read_records(tmp_path)] == ["first", "{not json\n\n  two "]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"a": 1}\n\n{"a": 2\n{"a": 3}\n', "a.jsonl:3: not valid JSON"),
+        ("a.jsonl", b'{"a": 1}\n{"a": "cut', "a.jsonl:2: not valid JSON"),
+        ("a.json", b'[\n{"a": 1},\n{"a": 2}', "a.json:3: not valid JSON"),
+        ("a.jsonl", b'\n{"a": 1, "a": 2}', "a.jsonl:2: the field 'a' appears twice"),
+        ("a.jsonl", b'{"a": 1, "A": 2}', "appears twice"),
+        ("a.jsonl", b"12", "a.jsonl:1: expected an object"),
+        ("a.jsonl", b"[" * 100_000, "nested too deeply"),
+        ("a.csv", b'prompt\n"one\ntwo"\nHello, world\n', "a.csv:4: 2 cells, but the header has 1"),
+        ("a.csv", b'a,b\n1,"open\n2,3\n', "a.csv:2: not valid CSV"),
+        ("a.csv", b"My prompts,\nid,prompt\n1,Hi\n", "a.csv:2: .*the first row must name the columns"),
+        ("a.csv", b"a,A\n1,2\n", "a.csv:1: the field 'a' appears twice"),
+        ("a.txt", "one\ncafé".encode("cp1252"), "a.txt:2: this is not UTF-8"),
+        ("a.parquet", b"PAR1 cut", "not a readable Parquet"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.xlsx", b"PK\3\4", "save it as CSV"),
+        ("a.txt.gz", gzip.compress(b"text")[:-6], "can't be read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_errors_name_the_file_the_line_and_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        list(read_records(tmp_path / name))
+
+
+def test_numbers_as_spreadsheets_write_them():
+    assert [Record("", {"n": value}).count("n") for value in (128, 128.0, " 128 ", "128.0", "1.28e2")] == [
+        128
+    ] * 5
+    assert [Record("", {"i": value}).token_ids("i") for value in ([1, 2], "[1, 2]", "1 2")] == [[1, 2]] * 3
+    for value in (0, 1.5, True, "1,000", "1.000", "nan", [1]):
+        with pytest.raises(InputError, match="positive integer"):
+            Record("", {"n": value}).count("n")
+    for value in ([], [-1], [1.5], [True], [[1]], 7, "a b"):
+        with pytest.raises(InputError, match="token ids"):
+            Record("", {"i": value}).token_ids("i")
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.txt", "%d"), ("a.jsonl", '{"text": "%d"}'), ("a.csv", "%d")])
+def test_a_long_file_streams_in_flat_memory(tmp_path, name, line):
+    (tmp_path / name).write_text("".join(line.replace("%d", f"{n:01000}") + "\n" for n in range(4000)))
+    tracemalloc.start()
+    count = sum(1 for _ in read_records(tmp_path / name))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count >= 3999
+    assert peak < 1_000_000
+
+
+texts = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).filter(str.strip)
+
+
+@settings(max_examples=60)
+@given(prompts=st.lists(texts, min_size=1, max_size=5), chunk=st.integers(0, 40))
+def test_any_text_comes_back_wherever_the_reads_end(tmp_path_factory, prompts, chunk):
+    folder = tmp_path_factory.mktemp("records")
+    rows = [{"prompt": prompt, "output_tokens": 1} for prompt in prompts]
+    forms = {"a.jsonl": json_lines(rows), "a.json": json.dumps(rows, indent=1), "a.csv": table(rows)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(records, "_CHUNK", chunk)
+        for name, content in forms.items():
+            (folder / name).write_text(content, "utf-8")
+            assert requests(folder / name) == [(prompt, 1) for prompt in prompts]
+
+
+@settings(max_examples=150)
+@given(content=st.binary(max_size=30) | st.text('[]{}",:;\n a1\\', max_size=30).map(str.encode))
+def test_any_bytes_are_read_or_refused(tmp_path_factory, content):
+    folder = tmp_path_factory.mktemp("records")
+    for name in ("a.txt", "a.json", "a.csv"):
+        (folder / name).write_bytes(content)
+        try:
+            places = [record.where for record in read_records(folder / name)]
+        except InputError as error:
+            places = [str(error)]
+        assert all(place.startswith(str(folder / name)) for place in places)

@@ -1,0 +1,294 @@
+"""Time the dense segments of the 8B shape in TensorRT, as shipped and with one thing changed at a time.
+
+    python -m tools.segments [--only NAME ...] [--json FILE]
+
+Each variant runs in a process of its own, so that a crash costs one row. A few whole segments with
+different weights and scales are replayed as a CUDA graph, and their time is scaled to 32 layers.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from llmctl.builder.compiler import USUAL_TOKENS, Compiler, Range
+from llmctl.builder.dense import FLOAT, TOKENS
+from llmctl.builder.graph import Graph, Value
+from llmctl.builder.segments import SegmentOps
+from llmctl.runtime.backends.plain_ops import PlainOps
+from llmctl.runtime.backends.tensorrt.library import load_library
+from llmctl.runtime.backends.tensorrt.plans import Plans
+from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
+from llmctl.runtime.host.machine import RTX, find_gpu
+from llmctl.runtime.models.weights import Layer, Model, WeightReader
+from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.weights.fp8 import FP8, quantize
+from llmctl.runtime.weights.linear import Linear
+
+SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+LAYERS, SEGMENTS = 32, 2
+SIZES = (1, 256, 8192)
+DTYPE = torch.bfloat16
+
+
+class HalfScales(SegmentOps):
+    """Scales, and so the operands of Q/DQ, in the activations' type."""
+
+    def dequantize(self, x: str, scale: float) -> str:
+        return self.graph.node("DequantizeLinear", x, self.graph.scalar(scale, DTYPE))
+
+    def narrow(self, wide: str, width: int, scale: float | None) -> Value:
+        graph = self.graph
+        x = graph.cast(wide, FLOAT, DTYPE)
+        x = graph.node("QuantizeLinear", x, graph.scalar(scale, DTYPE), graph.scalar(0, FP8))
+        return self.give(x, width, FP8)
+
+
+class Float32Products(SegmentOps):
+    """The cast after the product, not before it."""
+
+    def dequantize(self, x: str, scale: float) -> str:
+        return self.graph.node("DequantizeLinear", x, self.graph.scalar(scale))
+
+    def product(self, x: str, linear: Linear) -> str:
+        return self.graph.cast(super().product(x, linear), FLOAT, DTYPE)
+
+
+class InputMajorWeights(SegmentOps):
+    """Weights stored as `[in, out]`."""
+
+    def product(self, x: str, linear: Linear) -> str:
+        weight = self.graph.weight(linear.weight.view(torch.uint8).T.contiguous().view(FP8))
+        operands = self.dequantize(x, linear.input_scale), self.dequantize(weight, linear.weight_scale)
+        return self.graph.node("MatMul", *operands)
+
+
+class SeparateGateUp(SegmentOps):
+    def halves(self, x: str, gate_up: Linear) -> list[str]:
+        return [self.product(x, replace(gate_up, weight=half)) for half in gate_up.weight.chunk(2)]
+
+
+class SeparateQkv(SegmentOps):
+    def linear(self, x: Value, linear: Linear) -> Value:
+        if not linear.name.endswith("qkv"):
+            return super().linear(x, linear)
+        name, keys = self.take(x), (len(linear.weight) - x.width) // 2
+        parts = [
+            self.product(name, replace(linear, weight=w)) for w in linear.weight.split([x.width, keys, keys])
+        ]
+        return self.give(self.graph.node("Concat", *parts, axis=1), len(linear.weight), DTYPE)
+
+
+class QuantizeInPlan(SegmentOps):
+    """Attention's output enters the plan unquantized, so that every DQ has its Q beside it."""
+
+    def plugin(self, plugin: Plugin, x: Value) -> Value:
+        return super().plugin(replace(plugin, output_scale=0.0), x)
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        if x.dtype != FP8 and linear.input_scale:
+            x = self.narrow(self.graph.cast(self.take(x), DTYPE, FLOAT), x.width, linear.input_scale)
+        return super().linear(x, linear)
+
+
+@dataclass(frozen=True)
+class Variant:
+    ops: type[SegmentOps] = SegmentOps
+    profiles: tuple[Range, ...] = (Range(1, USUAL_TOKENS, 8192),)
+    """Each is built as a plan of its own, and a size runs on the first that holds it."""
+    target: str | None = None
+    """Default: this GPU."""
+
+
+VARIANTS = {
+    "shipped": Variant(),
+    "decode-and-prefill-profiles": Variant(
+        profiles=(Range(1, 1, 16), Range(17, 256, 512), Range(513, 8192, 8192))
+    ),
+    "fixed-shapes": Variant(profiles=tuple(Range(size, size, size) for size in SIZES)),
+    "built-for-sm89": Variant(target="sm89"),
+    "bf16-scales": Variant(HalfScales),
+    "float32-products": Variant(Float32Products),
+    "input-major-weights": Variant(InputMajorWeights),
+    "separate-gate-up": Variant(SeparateGateUp),
+    "separate-qkv": Variant(SeparateQkv),
+    "quantize-in-plan": Variant(QuantizeInPlan),
+}
+
+
+def random_model(folder: Path, shape: dict[str, int], segments: int = SEGMENTS) -> Model:
+    """A model with this many whole segments. Layers differ in their scales, as calibrated ones do."""
+    config = {"model_type": "llama", "vocab_size": 256, "num_hidden_layers": segments + 1, **shape}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / RANDOM_WEIGHTS).write_text('{"seed": 0}')
+    (folder / QUANT_CONFIG).write_text('{"quantization": {"quant_algo": "FP8"}}')
+    model = WeightReader(Checkpoint.open(folder), DTYPE, torch.device("cpu")).model()
+
+    def vary(layer: Layer, by: float) -> Layer:
+        linears = {name: getattr(layer, name) for name in ("qkv", "out", "gate_up", "down")}
+        linears["gate_up"] = replace(layer.gate_up, gains=(1.0, by))
+        for name, old in linears.items():
+            linears[name] = replace(old, input_scale=old.input_scale * by, weight_scale=old.weight_scale / by)
+        return replace(layer, **linears)
+
+    return replace(model, layers=[vary(layer, 1.1 + index / 7) for index, layer in enumerate(model.layers)])
+
+
+def whole_segments(model: Model, ops: type[SegmentOps]) -> list[Graph]:
+    graphs: list[Graph] = []
+    model = replace(model, head=next(iter(model.layers)).out)  # So that variants meet only FP8 products.
+    ops(DTYPE, graphs.append).record(model)
+    return graphs[1:-1]
+
+
+def compile_plans(graphs: Sequence[Graph], profile: Range, target: str, folder: Path) -> list[Path]:
+    compiler = Compiler(RTX, [target])
+    paths = [folder / f"{graph.name}-{profile.most}.plan" for graph in graphs]
+    for graph, path in zip(graphs, paths, strict=True):
+        compiler.compile(graph, [{TOKENS: profile}], path)
+    return paths
+
+
+class Trial:
+    """The segments' inputs and outputs at one size. All segments read the same random inputs."""
+
+    def __init__(self, model: Model, graphs: Sequence[Graph], rows: int, device: torch.device) -> None:
+        self._layers, self._device = list(model.layers), device
+        generator = torch.Generator(device).manual_seed(rows)
+        x, self._residual = (
+            torch.randn((rows, model.embedding.shape[1]), generator=generator, device=device).to(DTYPE)
+            for _ in range(2)
+        )
+        self._x = [quantize(x, layer.out.input_scale) for layer in self._layers]
+        self.calls = []
+        for graph, quantized in zip(graphs, self._x, strict=False):
+            (first, (dtype, _)), (second, _) = graph.inputs.items()
+            outputs = {
+                name: torch.zeros((rows, shape[1]), dtype=kind, device=device)
+                for name, (kind, shape) in graph.outputs.items()
+            }
+            self.calls.append(({first: quantized if dtype == FP8 else x, second: self._residual}, outputs))
+
+    def run(self, plans: Any, paths: Sequence[Path]) -> None:
+        with plans.stream():
+            for path, (inputs, outputs) in zip(paths, self.calls, strict=True):
+                plans.run(path.name, inputs, outputs)
+
+    def error(self) -> float:
+        """The largest relative distance of an output from the plain operations'."""
+        ops, errors = PlainOps(DTYPE), []
+
+        def here(part: Any) -> Any:
+            return replace(part, weight=part.weight.to(self._device))
+
+        for (layer, following), x, (_, outputs) in zip(
+            pairwise(self._layers), self._x, self.calls, strict=False
+        ):
+            x, residual = ops.linear(x[:64], here(layer.out)), self._residual[:64]
+            x, residual = ops.add_norm(x, residual, here(layer.mlp_norm), layer.gate_up.input_scale)
+            x = ops.linear(ops.gated_linear(x, here(layer.gate_up), layer.down.input_scale), here(layer.down))
+            x, residual = ops.add_norm(x, residual, here(following.attention_norm), following.qkv.input_scale)
+            for got, want in zip(
+                outputs.values(), (residual, ops.linear(x, here(following.qkv))), strict=True
+            ):
+                errors.append((got[:64].float() - want.float()).norm() / want.float().norm())
+        return torch.stack(errors).max().item()
+
+
+def replay_ms(graph: torch.cuda.CUDAGraph) -> float:
+    times = []
+    for _ in range(8):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # Keeps the GPU busy while the timed replay is launched.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return min(times)
+
+
+def measure(variant: Variant, folder: Path, lock: FileLock) -> Iterator[dict[str, Any]]:
+    device, model = torch.device("cuda"), random_model(folder, SHAPE)
+    graphs, captured = whole_segments(model, variant.ops), {}
+    files = {
+        profile: compile_plans(graphs, profile, variant.target or find_gpu().target, folder)
+        for profile in variant.profiles
+    }
+    plans = Plans(load_library(RTX), list(chain(*files.values())), device)
+    for rows in SIZES:
+        paths = next(files[profile] for profile in files if profile.least <= rows <= profile.most)
+        trial, graph = Trial(model, graphs, rows, device), torch.cuda.CUDAGraph()
+        trial.run(plans, paths)
+        with torch.cuda.graph(graph):
+            trial.run(plans, paths)
+        captured[rows] = graph, trial
+        yield {"rows": rows, "error": trial.error()}
+    with lock:
+        for rows, (graph, _) in captured.items():
+            yield {"rows": rows, "ms": replay_ms(graph) * LAYERS / SEGMENTS}
+
+
+def run_variant(name: str, folder: Path, timeout: float) -> dict[str, Any]:
+    """What the variant's process reported before it ended, however it ended."""
+    out, log = folder / f"{name}.jsonl", folder / f"{name}.log"
+    command = [sys.executable, "-m", "tools.segments", "--child", name, str(folder)]
+    with out.open("w") as stdout, log.open("w") as stderr:
+        try:
+            status = subprocess.run(command, stdout=stdout, stderr=stderr, timeout=timeout).returncode
+            failure = f"status {status}: {log.read_text().strip()[-300:]}" if status else None
+        except subprocess.TimeoutExpired:
+            failure = f"not finished in {timeout:.0f} s"
+    rows: dict[int, dict[str, Any]] = {}
+    for row in (json.loads(line) for line in out.read_text().splitlines() if line.startswith("{")):
+        rows.setdefault(row["rows"], {}).update(row)
+    return {"variant": name, "rows": list(rows.values()), "failure": failure}
+
+
+def print_table(results: Sequence[dict[str, Any]]) -> None:
+    print(f"{find_gpu()}: ms for {LAYERS} segments at {SIZES} tokens; distance from the reference")
+    for result in results:
+        times = "".join(f"{row['ms']:8.2f}" for row in result["rows"] if "ms" in row)
+        errors = "/".join(f"{row['error']:.1%}" for row in result["rows"])
+        print(f"{result['variant']:29}{times:24}  {errors}  {result['failure'] or ''}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS), metavar="NAME")
+    parser.add_argument("--jobs", type=int, default=1, help="variants at once; they take turns to be timed")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for each variant")
+    parser.add_argument("--json", type=Path, help="also write the figures")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if find_gpu() is None:
+        parser.error("this needs an NVIDIA GPU")
+    if args.child:
+        torch.set_num_threads(2)
+        name, shared = args.child
+        folder = Path(tempfile.mkdtemp(dir=shared))
+        for row in measure(VARIANTS[name], folder, FileLock(Path(shared) / "timing.lock")):
+            print(json.dumps(row), flush=True)
+        return
+    with tempfile.TemporaryDirectory() as shared, ThreadPoolExecutor(args.jobs) as pool:
+        results = list(pool.map(lambda name: run_variant(name, Path(shared), args.timeout), args.only))
+    print_table(results)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
