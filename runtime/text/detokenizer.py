@@ -1,53 +1,144 @@
 """A sequence's text, token by token."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
+from llmctl.runtime.text.stops import StopScanner, index_stops
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 """What the first bytes of a character decode to."""
+MAX_UNFINISHED_BYTES = 3
 MAX_CONTEXT = 16
+"""How many earlier tokens are enough to decode the next one."""
 
 
 class Detokenizer:
     """`text` only grows: it never holds half a character, or what may be the start of a stop string.
 
-    A token's text depends on the tokens before it, so a short window is decoded: the last tokens whose
-    text is settled, then the newer ones.
+    Stop strings are looked for both in the text and in the text with its special tokens spelled out. One that
+    is completed by any of the first `min_tokens` tokens is passed over, just as no end token is among those.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: tuple[str, ...] = ()) -> None:
-        self.text = ""
-        self._decode, self._stop = tokenizer.decode, stop
-        self._held = ""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        *,
+        skip_special_tokens: bool = True,
+        min_tokens: int = 0,
+    ) -> None:
+        decode = functools.partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
+        self._tokenizer, self._window = tokenizer, _Window(decode, prompt_ids)
+        self._min_tokens, self._num_tokens = min_tokens, 0
+        self._stops = index_stops(tuple(stop))
+        # The first scanner also sees the special tokens that the text leaves out.
+        self._scanners = [StopScanner(self._stops) for _ in range(1 + skip_special_tokens)] if stop else []
         self._stopped = False
-        self._taken = 0  # How many characters of the window's text have been dealt with.
-        self._restart(self._context(prompt_ids))
+        self._pieces: list[str] = []
+        self._length = 0  # Of the pieces together.
+        self._held = ""
+        self._text, self._num_joined, self._num_taken = "", 0, 0
+
+    @property
+    def text(self) -> str:
+        if self._num_joined < len(self._pieces):
+            self._text += "".join(self._pieces[self._num_joined :])
+            self._num_joined = len(self._pieces)
+        return self._text
+
+    def take(self) -> str:
+        """What `text` has gained since the last call. Unlike reading `text`, it copies only what is new."""
+        new, self._num_taken = self._pieces[self._num_taken :], len(self._pieces)
+        return "".join(new)
 
     def push(self, token_id: int) -> bool:
         """Take the next token. True once a stop string has been met."""
         if self._stopped:
             return True
-        self._window.append(token_id)
-        decoded = self._decode(self._window)
-        whole = decoded.rstrip(UNFINISHED)
-        if len(whole) > self._taken:
-            self._release(whole[self._taken :])
-            self._taken = len(whole)
-            if whole == decoded:
-                self._restart(self._window[self._settled :])
-        elif not self._decode(
-            [token_id, token_id]
-        ):  # A special token. One lone space decodes to nothing too.
-            self._window.pop()
+        self._num_tokens += 1
+        new = self._window.push(token_id)
+        if new is not None:
+            self._add(new)
+        elif self._scanners:
+            self._add_skipped(self._tokenizer.decode([token_id], skip_special_tokens=False))
         return self._stopped
 
     def finish(self) -> None:
         """The sequence has ended: add what was held back."""
         if not self._stopped:
-            self._release(self._decode(self._window)[self._taken :])
-            self._restart([])
-            self.text, self._held = self.text + self._held, ""
+            self._add(self._window.flush())
+            self._release(self._length + len(self._held))
+
+    def _add(self, new: str) -> None:
+        start = self._length + len(self._held)
+        self._held += new
+        if self._scanners and (self._candidates() or not self._stops.first_characters.isdisjoint(new)):
+            # By character, so that the stop string that ends first wins however the text was tokenized.
+            for offset, character in enumerate(new, start):
+                if self._stop_at([scanner.feed(character, offset) for scanner in self._scanners]):
+                    return
+        self._release(min(self._candidates(), default=start + len(new)))
+
+    def _add_skipped(self, spelling: str) -> None:
+        end = self._length + len(self._held)
+        if not any(self._stop_at([self._scanners[0].feed(character, end)]) for character in spelling):
+            self._release(min(self._candidates(), default=end))
+
+    def _candidates(self) -> list[int]:
+        """Where stop strings may have started."""
+        return [scanner.offsets[0] for scanner in self._scanners if scanner.offsets]
+
+    def _stop_at(self, matches: list[int | None]) -> bool:
+        starts = [start for start in matches if start is not None]
+        if starts and self._num_tokens > self._min_tokens:
+            self._release(min(starts))
+            self._held, self._stopped = "", True
+        return self._stopped
+
+    def _release(self, end: int) -> None:
+        if count := end - self._length:
+            self._pieces.append(self._held[:count])
+            self._held, self._length = self._held[count:], end
+
+
+class _Window:
+    """Decodes a token together with a few before it, since its text depends on them."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt_ids: Sequence[int]) -> None:
+        self._decode = decode
+        self._restart(self._context(prompt_ids))
+
+    def push(self, token_id: int) -> str | None:
+        """The whole characters that this token adds. None if it has no text, as a skipped special token."""
+        decoded = self._decode([*self._ids, token_id])
+        # Twice, because one lone space decodes to nothing too.
+        if decoded == self._decoded and not self._decode([token_id, token_id]):
+            return None
+        # The text gets shorter when bytes join into a character, which may be a real U+FFFD.
+        whole = decoded if len(decoded) < len(self._decoded) else decoded.rstrip(UNFINISHED)
+        new = whole[self._taken :]
+        self._ids.append(token_id)
+        self._decoded, self._taken = decoded, self._taken + len(new)
+        if new and whole == decoded:
+            self._restart(self._ids[self._num_settled :])
+        elif len(self._ids) - self._num_settled > 2 * MAX_CONTEXT:
+            new += self._slide()
+        return new
+
+    def flush(self) -> str:
+        rest = self._decoded[self._taken :]
+        self._restart([])
+        return rest
+
+    def _slide(self) -> str:
+        """Shorten a window that keeps ending in U+FFFD. Only its last few can still become a character."""
+        waiting = self._decoded[self._taken :]
+        final = waiting[:-MAX_UNFINISHED_BYTES]
+        self._restart(self._ids[-MAX_CONTEXT:])
+        self._num_settled, self._taken = 0, max(0, self._taken - (len(waiting) - len(final)))
+        return final
 
     def _context(self, prompt_ids: Sequence[int]) -> list[int]:
         """The shortest end of the prompt that is whole characters."""
@@ -58,16 +149,6 @@ class Detokenizer:
         return []
 
     def _restart(self, settled: list[int]) -> None:
-        self._window, self._settled = settled, len(settled)
-        self._taken = len(self._decode(settled))
-
-    def _release(self, new: str) -> None:
-        pending = self._held + new
-        # The stop string that ends first wins, so the cut does not depend on how the text was tokenized.
-        hits = [(start + len(stop), start) for stop in self._stop if (start := pending.find(stop)) >= 0]
-        if hits:
-            self.text, self._held, self._stopped = self.text + pending[: min(hits)[1]], "", True
-            return
-        starts = range(len(pending)) if self._stop else ()
-        cut = next((i for i in starts if any(s.startswith(pending[i:]) for s in self._stop)), len(pending))
-        self.text, self._held = self.text + pending[:cut], pending[cut:]
+        self._ids, self._num_settled = settled, len(settled)
+        self._decoded = self._decode(settled)
+        self._taken = len(self._decoded)  # How many of its characters have been handed out.

@@ -4,6 +4,7 @@
 asked once for each tokenizer, and what it built is kept under `LLMCTL_HOME`.
 """
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -41,6 +42,14 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._chat_template)
 
+    @functools.cached_property
+    def eos_token_id(self) -> int | None:
+        """The tokenizer's own end token, which a fine-tune's config may not list."""
+        if not isinstance(self._backend, tokenizers.Tokenizer):
+            return self._backend.eos_token_id
+        spelling = self._special_tokens.get("eos_token")
+        return self._backend.token_to_id(spelling) if spelling else None
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
@@ -49,9 +58,8 @@ class Tokenizer:
         encoded = self._backend.encode(text, add_special_tokens=add_special_tokens)
         return encoded.ids if isinstance(encoded, tokenizers.Encoding) else encoded
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of these ids, without special tokens."""
-        return self._backend.decode(list(ids), skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
     def chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """A conversation in the model's chat format, up to where the assistant speaks."""
