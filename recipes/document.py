@@ -1,12 +1,13 @@
 """YAML as people save it, read into plain values that remember their lines."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+from llmctl.recipes.encoding import NOT_TEXT, encoding_of
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
@@ -79,17 +80,11 @@ def parse_value(source: str, text: str) -> Document:
 
 
 def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(raw.find(0), "utf-8-sig")
     try:
-        return re.sub(r"\r\n?", "\n", raw.decode(encoding))
+        return re.sub(r"\r\n?", "\n", raw.decode(encoding_of(raw)))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise _UnreadableError(line, "not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+        raise _UnreadableError(line, NOT_TEXT) from None
 
 
 def _parse(document: Document, text: str) -> None:
