@@ -14,7 +14,8 @@ from llmctl.api.driver import Driver
 from llmctl.api.handle import Delta, FailedOutput, RequestHandle
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.engine.engine import LIMITS, Engine
+from llmctl.runtime.artifact.folder import LIMITS
+from llmctl.runtime.engine import Engine
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.scheduler.request import CompletionOutput, LoRARequest, RequestOutput, SamplingParams
 from llmctl.runtime.text.tokenizer import Message, Tokenizer

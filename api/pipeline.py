@@ -18,10 +18,9 @@ from llmctl.runtime.checkpoint import hub
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.checkpoint.shard import check_divides
-from llmctl.runtime.engine import Engine
+from llmctl.runtime.engine import Engine, ranks
 from llmctl.runtime.host import machine, store
 from llmctl.runtime.host.files import read_json
-from llmctl.runtime.parallel.launch import meet
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def engine_for(recipe: Recipe, opened: Engine | None = None) -> Engine:
 def meet_ranks(recipe: Recipe, opened: Engine | None) -> None:
     """Refuse more ranks than GPUs. Under torchrun only rank 0 returns: the others serve it, and then exit."""
     if (size := recipe.build.tensor_parallel_size) > 1:
-        meet(size, lambda asked: opened or _engine_to_run(asked, None))
+        ranks.meet_ranks(size, lambda asked: opened or _engine_to_run(asked, None))
 
 
 def _engine_to_run(recipe: Recipe, opened: Engine | None) -> Engine:

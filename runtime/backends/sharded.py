@@ -9,7 +9,7 @@ from llmctl.runtime.artifact.program import TOKEN_IDS
 from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.checkpoint.shard import Shard
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.parallel.group import collective
+from llmctl.runtime.plugins.collective import collective
 
 # torch 2.13 renamed it.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.runtime.artifact.choice import choose_backend, obstacle, supported
-from llmctl.runtime.engine import Engine
+from llmctl.runtime.artifact.folder import EngineFolder
 from llmctl.runtime.host import machine, store
 from llmctl.runtime.host.machine import FULL, RTX
 
@@ -14,7 +14,7 @@ LIBRARIES = ("llmctl", "torch", "triton", RTX, FULL, "onnx", "transformers", "nv
 
 def describe_engine(folder: Path) -> dict[str, Any]:
     """Raises an InputError that names the file if one differs from the manifest."""
-    engine = Engine.open(folder)
+    engine = EngineFolder.open(folder)
     engine.verify()
     manifest, checkpoint, gpu = engine.manifest, engine.checkpoint, machine.find_gpu()
     choice = choose_backend("auto", manifest.plans, gpu, "auto", engine.rebuild_command)

@@ -2,9 +2,9 @@
 
 import gc
 import logging
-from typing import TYPE_CHECKING
 
 from llmctl.recipes.errors import LlmctlError
+from llmctl.runtime.artifact.folder import EngineFolder
 from llmctl.runtime.artifact.manifest import PLANS, PROBES, PlanSpec
 from llmctl.runtime.artifact.program import Program, RunPlan
 from llmctl.runtime.backends.base import Backend, BackendFactory
@@ -20,14 +20,11 @@ from llmctl.runtime.host.machine import RTX, Gpu
 from llmctl.runtime.host.team import ALONE, Team
 from llmctl.runtime.models.setup import Setup
 
-if TYPE_CHECKING:
-    from llmctl.runtime.engine import Engine
-
 logger = logging.getLogger(__name__)
 
 
 def tensorrt_factory(
-    engine: "Engine", spec: PlanSpec, gpu: Gpu, *, may_fall_back: bool, team: Team = ALONE
+    engine: EngineFolder, spec: PlanSpec, gpu: Gpu, *, may_fall_back: bool, team: Team = ALONE
 ) -> BackendFactory:
     """Either all of a team's ranks run their plans, or none does."""
 
@@ -44,7 +41,7 @@ def tensorrt_factory(
     return make
 
 
-def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup, team: Team) -> Backend:
+def _load(engine: EngineFolder, spec: PlanSpec, gpu: Gpu, setup: Setup, team: Team) -> Backend:
     # What is learned about plans on a machine is kept outside the engine, which may be shared or read-only.
     files = {name: entry.sha256 for name, entry in engine.manifest.files.items() if name.startswith(PLANS)}
     local = store.home() / "tensorrt" / store.value_digest([files, gpu.name, gpu.cuda, spec.version])
@@ -55,12 +52,12 @@ def _load(engine: "Engine", spec: PlanSpec, gpu: Gpu, setup: Setup, team: Team) 
         engine.verify(PLANS)
     program = Program.read(engine.folder, setup.checkpoint.plan_prefix)
     paths = [engine.folder / PLANS / step.plan for step in program.steps if isinstance(step, RunPlan)]
-    kernels, problem = local / f"{setup.checkpoint.plan_prefix}kernels", None
+    kernels, problem = local / f"{setup.checkpoint.plan_prefix}kernels", ""
     try:
         plans = Plans(load_library(spec.library), paths, setup.device, cache_file=kernels)
     except PlanError as failure:
         problem = str(failure)
-    if problem := next(filter(None, team.gather(problem)), None):
+    if problem := next(filter(None, team.gather(problem)), ""):
         raise PlanError(problem)
     backend = TensorRTBackend(setup, program, plans, pad=spec.library == RTX)
     if spec.library == RTX and not kernels.exists():

@@ -1,4 +1,4 @@
-"""Reading a model folder's small JSON files, and the headers of its weights, without importing torch."""
+"""Paths as users type them, small JSON files, and the headers of weight files. No torch."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,18 @@ from llmctl.recipes.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
 """How a file starts that Git LFS has not fetched."""
+
+
+def expand_path(path: str | Path) -> Path:
+    """The path with a leading `~` or `~user` expanded, or an InputError if that has no home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        start = Path(path).parts[0]
+        raise InputError(
+            f"{path}: this machine has no home folder for {start}; "
+            f"write the path in full, or as ./{start} if that is a folder's name"
+        ) from None
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
@@ -20,8 +32,10 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
         return {}
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"{path}: not valid JSON: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: its JSON is nested too deeply to be read") from None
+    except ValueError as error:  # Advice for programmers follows a semicolon.
+        raise InputError(f"{path}: not valid JSON: {str(error).partition(';')[0]}") from None
     if not isinstance(value, dict):
         raise InputError(f"{path}: expected a JSON object, found {type(value).__name__}")
     return value

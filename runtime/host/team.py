@@ -1,5 +1,6 @@
 """The ranks that run an engine, as one of them sees the rest."""
 
+import threading
 from typing import TypeVar
 
 from llmctl.recipes.errors import LlmctlError
@@ -18,8 +19,20 @@ class Team:
     size = 1
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, by rank. All must call it at the same point."""
+        """Every rank's value, by rank. All must call it at the same point, with values of one type.
+
+        That type is None, a number, a string, or a dataclass of those.
+        """
         return [value]
 
 
 ALONE = Team()
+
+ranks_ended = threading.Event()
+"""Set from when this process's ranks are aborted until it has left their group."""
+
+
+def require_alive() -> None:
+    """For long work with no collective in it, which would go on after the other ranks have ended."""
+    if ranks_ended.is_set():
+        raise CollectiveError("the other ranks have ended")

@@ -8,7 +8,7 @@ import torch
 
 from llmctl.runtime.checkpoint.folder import Checkpoint, Part
 from llmctl.runtime.checkpoint.shard import ALIGNMENT
-from llmctl.runtime.parallel.group import require_alive
+from llmctl.runtime.host.team import require_alive
 from llmctl.runtime.plugins.all_reduce import AllReduce
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.paged_attention import PagedAttention

@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.host.team import CollectiveError, T, Team
-from llmctl.runtime.parallel.link import Kind, Link, decode, encode
+from llmctl.runtime.parallel.link import Kind, Link
+from llmctl.runtime.parallel.messages import Failure, pack, unpack
 
 SECONDS_TO_BE_STOPPED = 5
 
@@ -30,15 +31,16 @@ class Follower(Team):
         return self._inbox.get()
 
     def gather(self, value: T) -> list[T]:
-        self._link.send(Kind.VALUE, encode(value))
-        return decode(self.receive() or b"")
+        self._link.send(Kind.VALUE, pack(value))
+        return [unpack(payload, type(value)) for payload in unpack(self.receive() or b"", list[bytes])]
 
     def fail(self, error: BaseException) -> NoReturn:
         """Have rank 0 report the error, and end."""
         if isinstance(error, CollectiveError):  # The rank that caused it has the better story.
             time.sleep(SECONDS_TO_BE_STOPPED)
         text = str(error) if isinstance(error, LlmctlError) else f"{type(error).__name__}: {error}"
-        self._link.send(Kind.FAILED, encode((text, isinstance(error, InputError))))
+        text = text.encode(errors="backslashreplace").decode()  # It may quote a path that is not UTF-8.
+        self._link.send(Kind.FAILED, pack(Failure(text, isinstance(error, InputError))))
         time.sleep(SECONDS_TO_BE_STOPPED)
         self._exit(f"rank {self.rank}: {text}")
 

@@ -11,10 +11,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.device import device_name
 from llmctl.runtime.host.deadline import within
-from llmctl.runtime.host.team import CollectiveError, Team
+from llmctl.runtime.host.team import Team, ranks_ended
+from llmctl.runtime.plugins.collective import collective
 
 LOOPBACK = "127.0.0.1"
 TO_CONNECT = timedelta(seconds=20)
@@ -22,8 +23,6 @@ TO_CONNECT = timedelta(seconds=20)
 TO_ANSWER = timedelta(minutes=10)
 """A rank may be compiling kernels. One that dies is noticed by its link, not by this."""
 SECONDS_TO_LEAVE = 5
-
-_aborted = threading.Event()
 
 
 def require_no_group() -> None:
@@ -86,33 +85,17 @@ def join(team: Team, store: dist.Store, gpu: int | None, *, local: bool, backend
 
 def abort() -> None:
     """End NCCL's kernels, which would wait for a dead rank for ever. gloo's calls fail by themselves."""
-    _aborted.set()
+    ranks_ended.set()
     if (world := dist.group.WORLD) and dist.get_backend() == "nccl":
         # It may not return until the CUDA graphs that hold its kernels are freed.
         threading.Thread(target=world.abort, daemon=True).start()
 
 
-def require_alive() -> None:
-    """For long work with no collective in it, which would go on after the other ranks have ended."""
-    if _aborted.is_set():
-        raise CollectiveError("the other ranks have ended")
-
-
 def leave() -> None:
-    _aborted.clear()
+    ranks_ended.clear()
     if dist.is_initialized():
         with contextlib.suppress(RuntimeError, TimeoutError):
             within(SECONDS_TO_LEAVE, dist.destroy_process_group)
-
-
-@contextlib.contextmanager
-def collective() -> Iterator[None]:
-    try:
-        yield
-    except (LlmctlError, torch.OutOfMemoryError):
-        raise
-    except RuntimeError as error:
-        raise CollectiveError(f"the ranks could not exchange tensors: {error}") from error
 
 
 def _loopback_only() -> dict[str, str]:

@@ -4,58 +4,38 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from llmctl.recipes.errors import InputError
-from llmctl.recipes.schema import Recipe
-from llmctl.runtime.artifact.manifest import CHECKPOINT
-from llmctl.runtime.engine import Engine
-from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.executor.runner import Launch, Runner
-from llmctl.runtime.host import store
+from llmctl.runtime.host.team import Team
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.parallel import group
 from llmctl.runtime.parallel.follower import Follower
 from llmctl.runtime.parallel.leader import Leader
-from llmctl.runtime.parallel.link import Kind, decode, encode
+from llmctl.runtime.parallel.link import Kind
+from llmctl.runtime.parallel.messages import Job, pack, unpack
 from llmctl.runtime.parallel.steps import StepCodec
+from llmctl.runtime.scheduler.memory_plan import MemoryPlan
 from llmctl.runtime.scheduler.step import Step
-from llmctl.runtime.text.tokenizer import load_tokenizer
 
-EngineFinder = Callable[[Recipe], Engine]
-"""Gives a rank the engine for a recipe, on a machine that lacks rank 0's folder."""
-
-
-class Job(NamedTuple):
-    folder: Path
-    checkpoint_digest: str
-    recipe: dict
+Loader = Callable[[Job, Team], Runner]
+"""Loads a rank's share of the engine that a job names."""
 
 
-def lead(engine: Engine, recipe: Recipe, leader: Leader, *, owned: bool) -> Executor:
-    """Start the engine on all ranks. If they are `owned`, they end when the executor is closed."""
+def lead(
+    leader: Leader, job: Job, load: Callable[[Team], tuple[Runner, MemoryPlan]], *, owned: bool
+) -> tuple[Runner, MemoryPlan]:
+    """Have the other ranks load the job while `load` runs here. `owned` ranks end with the runner."""
     if leader.busy:
         raise InputError("the ranks are running another engine; shut that down first")
-    try:
-        tokenizer = load_tokenizer(engine.checkpoint.folder, recipe.trust_remote_code)
-        with leader.together():
-            leader.busy = True
-            leader.send(Kind.VALUE, encode(Job(engine.folder, _digest(engine), recipe.to_dict())))
-            runner, plan = engine.load(recipe, leader)
-            leader.gather(None)  # A rank that can't start fails the start, not the first request.
-    except BaseException:
-        if owned:
-            leader.close()
-        raise
-    leading = LeadingRunner(runner, leader, owned)
-    try:
-        return Executor(leading, plan, tokenizer)
-    except BaseException:
-        leading.close()
-        raise
+    with leader.together():
+        leader.busy = True
+        leader.send(Kind.VALUE, pack(job))
+        runner, plan = load(leader)
+        leader.gather(None)  # A rank that can't start fails the start, not the first request.
+    return LeadingRunner(runner, leader, owned), plan
 
 
 class LeadingRunner(Runner):
@@ -88,13 +68,11 @@ class LeadingRunner(Runner):
                 leader.close()
 
 
-def serve(follower: Follower, find_engine: EngineFinder | None = None) -> None:
+def serve(follower: Follower, load: Loader) -> None:
     """Run rank 0's engines, one after another, until it has no more."""
     logging.getLogger("llmctl").setLevel(logging.ERROR)  # It would repeat what rank 0 says.
     while order := follower.receive():
-        job: Job = decode(order)
-        recipe = Recipe.from_dict(job.recipe)
-        runner, _ = _same_engine(job, recipe, find_engine).load(recipe, follower)
+        runner = load(unpack(order, Job), follower)
         follower.gather(None)
         with _own_cores(runner.setup):
             _follow(follower, runner)
@@ -109,29 +87,6 @@ def _follow(follower: Follower, runner: Runner) -> None:
         if earlier:  # A runner has buffers for two steps in flight.
             earlier.wait()
         earlier = launch
-
-
-def _same_engine(job: Job, recipe: Recipe, find_engine: EngineFinder | None) -> Engine:
-    if find_engine is None:
-        engine = Engine.open(job.folder)
-    else:
-        with contextlib.suppress(InputError):
-            if _digest(engine := Engine.open(job.folder)) == job.checkpoint_digest:
-                return engine
-        engine = find_engine(recipe)
-    if _digest(engine) != job.checkpoint_digest:
-        raise InputError(
-            f"the checkpoint in {engine.folder} is not the one that rank 0 runs; "
-            f"copy rank 0's {job.folder} to every machine, and name it with --engine"
-        )
-    return engine
-
-
-def _digest(engine: Engine) -> str:
-    """Of what the ranks compute with. A calibration's record differs between equal checkpoints."""
-    files = engine.manifest.files
-    names = [name for name in files if name.startswith(CHECKPOINT) and not name.endswith("calibration.json")]
-    return store.value_digest({name: files[name].sha256 for name in names})
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from typing import ClassVar
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.host.team import CollectiveError, T, Team
-from llmctl.runtime.parallel.link import Kind, Link, decode, encode
+from llmctl.runtime.parallel.link import Kind, Link
+from llmctl.runtime.parallel.messages import Failure, pack, unpack
 
 SECONDS_TO_LEARN_WHY = 3
 SECONDS_TO_END = 10
@@ -39,22 +40,18 @@ class Leader(Team):
                 target=self._watch, args=(rank,), name=f"llmctl-rank-{rank}", daemon=True
             ).start()
 
-    @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
-
     def send(self, kind: Kind, payload: bytes = b"") -> None:
         for link in self._links:
             link.send(kind, payload)
 
     def gather(self, value: T) -> list[T]:
-        values = [value]
+        payloads = [pack(value)]
         for inbox in self._inboxes:
             self._check()
-            values.append(decode(inbox.get() or encode(None)))
+            payloads.append(inbox.get() or b"")
         self._check()
-        self.send(Kind.VALUE, encode(values))
-        return values
+        self.send(Kind.VALUE, pack(payloads))
+        return [unpack(payload, type(value)) for payload in payloads]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -77,8 +74,9 @@ class Leader(Team):
         while message := self._links[rank - 1].receive():
             kind, payload = message
             if kind == Kind.FAILED:
-                text, bad_input = decode(payload)
-                self._fail((InputError if bad_input else LlmctlError)(f"rank {rank}: {text}"), theirs=True)
+                failure = unpack(payload, Failure)
+                error_type = InputError if failure.bad_input else LlmctlError
+                self._fail(error_type(f"rank {rank}: {failure.text}"), theirs=True)
             else:
                 self._inboxes[rank - 1].put(payload)
         if not self._closing:

@@ -1,4 +1,4 @@
-"""Starting the other ranks on this machine. Each runs this module, never the caller's script."""
+"""Starting the other ranks on this machine. Each runs a module of ours, never the caller's script."""
 
 import logging
 import os
@@ -8,14 +8,20 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from llmctl.runtime.parallel.follower import Follower
 from llmctl.runtime.parallel.leader import Leader
-from llmctl.runtime.parallel.link import Kind, Link, decode, encode
+from llmctl.runtime.parallel.link import Kind, Link
+from llmctl.runtime.parallel.messages import Invitation, pack, unpack
+
+if TYPE_CHECKING:
+    from llmctl.runtime.parallel.jobs import Loader
 
 logger = logging.getLogger(__name__)
 
-COMMAND = [sys.executable, "-P", "-m", "llmctl.runtime.parallel.spawn"]
+COMMAND = [sys.executable, "-P", "-m", "llmctl.runtime.engine.spawned_rank"]
+"""Calls `follow` with a loader of engines."""
 
 
 def spawn(size: int, gpus: Sequence[int] | None = None, backend: str | None = None) -> Leader:
@@ -52,12 +58,14 @@ def _form_group(leader: Leader, gpus: Sequence[int] | None, backend: str | None)
         first, count = torch.cuda.current_device(), torch.cuda.device_count()
         gpus = [(first + rank) % count for rank in range(leader.size)]
     store = group.open_store()
-    leader.send(Kind.VALUE, encode((store.port, gpus, backend, torch.get_num_threads())))
+    invitation = Invitation(store.port, list(gpus) if gpus else None, backend, torch.get_num_threads())
+    leader.send(Kind.VALUE, pack(invitation))
     group.join(leader, store, gpus[0] if gpus else None, local=True, backend=backend)
     leader.in_group = True
 
 
-def main(rank: int, size: int, parent: int) -> None:
+def follow(rank: int, size: int, parent: int, load: "Loader") -> NoReturn:
+    """Be a spawned rank, whose standard input is its link to rank 0, until that has no more engines."""
     follower = Follower(Link(socket.socket(fileno=0)), rank, size, speaks=rank == 1)
 
     def watch_parent() -> None:
@@ -73,16 +81,11 @@ def main(rank: int, size: int, parent: int) -> None:
         from llmctl.runtime.parallel import group
         from llmctl.runtime.parallel.jobs import serve
 
-        port, gpus, backend, threads = decode(follower.receive() or b"")
-        torch.set_num_threads(threads)
-        group.join(
-            follower, group.reach_store(port), gpus[rank] if gpus else None, local=True, backend=backend
-        )
-        serve(follower)
+        invitation = unpack(follower.receive() or b"", Invitation)
+        torch.set_num_threads(invitation.num_threads)
+        store, gpus = group.reach_store(invitation.store_port), invitation.gpus
+        group.join(follower, store, gpus[rank] if gpus else None, local=True, backend=invitation.backend)
+        serve(follower, load)
     except Exception as error:
         follower.fail(error)
     os._exit(0)  # Rank 0 is waiting, and unloading torch takes a second.
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

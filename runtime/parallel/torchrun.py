@@ -18,7 +18,7 @@ from llmctl.runtime.parallel.link import Link
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-    from llmctl.runtime.parallel.jobs import EngineFinder
+    from llmctl.runtime.parallel.jobs import Loader
 
 SECONDS_TO_ARRIVE = 300
 SECONDS_TO_LINGER = 2
@@ -68,7 +68,7 @@ class World:
             )
 
 
-def join(world: World, find_engine: "EngineFinder") -> Leader:
+def join(world: World, load: "Loader") -> Leader:
     """Returns on rank 0 only. The others run its engines for as long as it lives, and then exit."""
     global _leader
     if _leader:
@@ -99,7 +99,7 @@ def join(world: World, find_engine: "EngineFinder") -> Leader:
     follower = Follower(links[0], world.rank, world.size, speaks=speaks, linger=SECONDS_TO_LINGER)
     try:
         group.join(follower, store, gpu, local=world.is_local)
-        serve(follower, find_engine)
+        serve(follower, load)
     except Exception as error:
         follower.fail(error)
     sys.exit(0)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from llmctl.runtime.parallel.group import collective
 from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.plugins.collective import collective
 
 
 @dataclass(frozen=True)

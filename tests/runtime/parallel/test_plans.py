@@ -135,8 +135,8 @@ def test_inspect_counts_each_ranks_plans(engine):
 
 
 def test_plans_run_at_their_own_size_only(engine):
-    assert engine._choose_backend(engine.recipe, GPU).backend == "tensorrt"
+    assert engine.choose_backend(engine.recipe, GPU).backend == "tensorrt"
     other = load_recipe(engine.recipe, values={"build.tensor_parallel_size": 4})
-    assert engine._choose_backend(other, GPU).backend == "torch"
+    assert engine.choose_backend(other, GPU).backend == "torch"
     with pytest.raises(InputError, match=r"of 2, not 4; .* --set build.tensor_parallel_size=4"):
-        engine._choose_backend(other.model_copy(update={"backend": "tensorrt"}), GPU)
+        engine.choose_backend(other.model_copy(update={"backend": "tensorrt"}), GPU)

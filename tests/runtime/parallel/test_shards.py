@@ -6,6 +6,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -19,10 +20,10 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint import hub
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.engine.ranks import engine_of, job_for
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host import machine
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.parallel.jobs import Job, _digest, _same_engine
 from llmctl.runtime.parallel.link import decode, encode
 from llmctl.runtime.parallel.steps import StepCodec
 from llmctl.runtime.scheduler.memory_plan import Headroom
@@ -185,9 +186,10 @@ def test_a_machine_without_rank_0s_folder_uses_its_own_only_if_it_is_the_same(ti
     recipe = recipe_for(tiny_llama, backend="torch")
     ours, copy = (build_engine(recipe, tiny_llama, tmp_path / name) for name in ("ours", "copy"))
     other = build_engine(recipe, save_tiny_model(tmp_path / "model", seed=1), tmp_path / "other")
+    job = job_for(ours, recipe)
+    assert engine_of(job, lambda recipe: other).folder == ours.folder
     for folder in (tmp_path / "unseen", other.folder):
-        job = Job(folder, _digest(ours), {})
-        assert _same_engine(job, recipe, lambda recipe: copy) is copy
+        job = msgspec.structs.replace(job, folder=bytes(folder))
+        assert engine_of(job, lambda recipe: copy) is copy
         with pytest.raises(InputError, match="not the one that rank 0 runs; copy"):
-            _same_engine(job, recipe, lambda recipe: other)
-    assert _same_engine(job._replace(folder=ours.folder), recipe, lambda recipe: other).folder == ours.folder
+            engine_of(job, lambda recipe: other)
