@@ -62,7 +62,7 @@ def test_a_killed_writer_leaves_the_earlier_folder_and_is_cleaned_up_after(tmp_p
     target = tmp_path / "out"
     publish(target, "old")
     code = (
-        "import os, pathlib, sys; from llmctl.runtime import store\n"
+        "import os, pathlib, sys; from llmctl.runtime.host import store\n"
         "with store.staged_folder(pathlib.Path(sys.argv[1])) as f: (f / 'a').write_text('half'); os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", code, target]).returncode == 9
