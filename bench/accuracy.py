@@ -1,24 +1,20 @@
 """How right an engine is: perplexity, ROUGE, and agreement with the unquantized model."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.scheduler.request import RequestOutput, SamplingParams
 from llmctl.runtime.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llmctl.runtime.executor.executor import Executor
 
 logger = logging.getLogger(__name__)
 

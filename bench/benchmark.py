@@ -1,27 +1,23 @@
 """Measuring one workload on a loaded executor."""
 
-from __future__ import annotations
-
 import logging
-import math
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from llmctl.bench.adapters import load_adapters
-from llmctl.bench.ceiling import Formats, count_work, rates_of
-from llmctl.bench.driver import Run, drive
+from llmctl.bench.ceiling import Precision, count_work
+from llmctl.bench.ideal_schedule import RequestShape
 from llmctl.bench.metrics import combine, measure
+from llmctl.bench.profile import profile_workload
+from llmctl.bench.rates import rates_of
 from llmctl.bench.report import Report, extra, new_report
+from llmctl.bench.timed_run import Run, run_workload
 from llmctl.bench.workload import Target, Workload, make_workload
 from llmctl.recipes.bench_options import BenchConfig
+from llmctl.recipes.schema import Recipe
+from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.host.progress import progress
-
-if TYPE_CHECKING:
-    from llmctl.recipes.schema import Recipe
-    from llmctl.runtime.executor.executor import Executor
 
 logger = logging.getLogger(__name__)
 
@@ -48,16 +44,14 @@ def run_benchmark(
         for _ in range(workload.config.repeat):
             executor.reset_prefix_cache()
             steps = executor.stats.steps
-            run = drive(executor, workload, advance)
+            run = run_workload(executor, workload, advance)
             steps = executor.stats.steps - steps
             repeats.append(
                 {**measure(run, workload.config.goodput), "steps": steps, "peak_batch": run.peak_batch}
             )
     report.update(combine(repeats), workload=workload.describe())
-    report["ceiling"] = _ceiling(executor, workload, run, steps, report["output_tokens_per_s"])
+    report["ceiling"] = _ceiling(executor, workload, run, report["output_tokens_per_s"])
     if trace:
-        from llmctl.bench.profile import profile_workload
-
         logger.info("Profiling %d requests, apart from the timed run", run.peak_batch)
         with extra(report, "profile"):
             report["profile"] = profile_workload(executor, workload.first(run.peak_batch), trace)
@@ -82,30 +76,28 @@ def _warm_up(executor: Executor, workload: Workload) -> None:
             prompts.append(prompt[:room])
             room -= len(prompt)
     lengths = [min(length, 4) for length in workload.output_lengths[: len(prompts)]]
-    drive(executor, Workload(prompts, lengths, workload.config, None, workload.adapters))
+    run_workload(executor, Workload(prompts, lengths, workload.config, None, workload.adapters))
 
 
-def _ceiling(executor: Executor, workload: Workload, run: Run, steps: int, reached: float) -> dict[str, Any]:
-    setup = executor.setup
-    lengths = np.array(
-        [
-            (each.cached_tokens, len(each.prompt_token_ids), len(each.outputs[0].token_ids))
-            for each in run.requests
-        ]
-    )
-    batch = min(setup.limits.max_batch_size, workload.config.concurrency or len(workload))
-    outputs = workload.output_lengths
-    fewest_steps = min(steps, max(math.ceil(sum(outputs) / batch), *outputs))
+def _ceiling(executor: Executor, workload: Workload, run: Run, reached: float) -> dict[str, Any]:
+    setup, requests = executor.setup, []
+    for request in run.requests:
+        times = request.outputs[0].token_times
+        drafted = len(times) - len(set(times))  # The tokens that one step accepts share their time.
+        requests.append(
+            RequestShape(len(request.prompt_token_ids), len(times), request.cached_tokens, drafted)
+        )
     algo, storage, group = setup.checkpoint.algo, setup.checkpoint.storage, None
     if storage and algo.startswith("int4"):
         group = storage.group_size or setup.checkpoint.config.hidden_size
-    formats = Formats(algo == "fp8", setup.dtype.itemsize, executor.cache_dtype.itemsize, group)
-    work = count_work(setup.checkpoint.whole_config, formats, lengths, fewest_steps)
+    precision = Precision(algo == "fp8", setup.dtype.itemsize, executor.cache_dtype.itemsize, group)
+    batch = min(setup.limits.max_batch_size, workload.config.concurrency or len(workload))
+    work = count_work(setup.checkpoint.whole_config, precision, requests, batch, setup.limits.max_num_tokens)
     rates = rates_of(setup.device, setup.dtype).times(setup.num_devices)
     ceiling = work.output_tokens / work.seconds(rates)
     return {
         "output_tokens_per_s": ceiling,
         "share": reached / ceiling,
-        "work": asdict(work),
+        "work": work.totals(),
         "rates": asdict(rates),
     }

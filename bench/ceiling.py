@@ -1,17 +1,13 @@
-"""The highest throughput that a device allows a workload, from counted operations and bytes."""
+"""The highest throughput that a device allows a workload, from counted operations and bytes. No torch."""
 
-import functools
 import math
-import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-import torch
-
+from llmctl.bench.ideal_schedule import RequestShape, Steps, ideal_steps
 from llmctl.runtime.checkpoint.config import ModelConfig
-from llmctl.runtime.weights.fp8 import FP8
 
 
 @dataclass(frozen=True)
@@ -36,11 +32,12 @@ KNOWN_RATES = {
 
 
 @dataclass(frozen=True)
-class Formats:
+class Precision:
     fp8_weights: bool
     plain_bytes: int
     """The size of an activation, and of an unquantized weight."""
-    cache_bytes: int
+    kv_bytes: int
+    """The size of a value in the KV cache."""
     int4_group: int | None = None
     """If the layers' weights are INT4, how many share a 16-bit scale."""
 
@@ -52,87 +49,90 @@ class Formats:
         return 1 if self.fp8_weights else self.plain_bytes
 
 
+class GemmWork(NamedTuple):
+    """The GEMMs of some steps of one size, added up."""
+
+    fp8_flops: float
+    plain_flops: float
+    """The head's, and the layers' unless they are FP8."""
+    weight_bytes: float
+
+    def seconds(self, rates: Rates) -> float:
+        """The arithmetic and the reading of the weights overlap, so the longer one counts."""
+        arithmetic = self.fp8_flops / rates.fp8_flops + self.plain_flops / rates.plain_flops
+        return max(arithmetic, self.weight_bytes / rates.read_bytes_per_s)
+
+
 @dataclass(frozen=True)
 class Work:
     """What any engine has to do for a set of requests. Padding and recomputing are not counted."""
 
     output_tokens: int
-    fp8_flops: float
-    plain_flops: float
-    """The head, and the layers' products unless they are FP8."""
+    steps: int
+    gemms: list[GemmWork]
     attention_flops: float
-    """Of the prompts. An output token's attention is counted as `cache_bytes`."""
-    weight_bytes: float
+    """Of the prompts. A decode step's attention is bound by `cache_bytes` instead."""
     cache_bytes: float
+    """What the decode steps read from the KV cache."""
 
     def seconds(self, rates: Rates) -> float:
-        """Products, bound by arithmetic or by reading the weights, and then attention."""
-        arithmetic = self.fp8_flops / rates.fp8_flops + self.plain_flops / rates.plain_flops
+        """Each step's GEMMs, and then its attention. One step's arithmetic hides no other step's reading."""
         attention = self.attention_flops / rates.plain_flops + self.cache_bytes / rates.read_bytes_per_s
-        return max(arithmetic, self.weight_bytes / rates.read_bytes_per_s) + attention
+        return sum(each.seconds(rates) for each in self.gemms) + attention
+
+    def totals(self) -> dict[str, float]:
+        """The counts over all steps, as a report holds them."""
+        return {
+            "output_tokens": self.output_tokens,
+            "steps": self.steps,
+            **{name: math.fsum(getattr(each, name) for each in self.gemms) for name in GemmWork._fields},
+            "attention_flops": self.attention_flops,
+            "cache_bytes": self.cache_bytes,
+        }
 
 
-def count_work(model: ModelConfig, formats: Formats, lengths: np.ndarray, steps: int) -> Work:
-    """`lengths` holds each request's cached, input and output tokens. Each step reads the weights."""
-    cached, inputs, outputs = lengths.astype(np.float64).T
-    ends = inputs + outputs - 1  # The last output token is never fed back.
-    layer_weights, head_weights = (
-        model.num_layers * model.layer_parameters,
-        model.vocab_size * model.hidden_size,
-    )
-    layer_flops = 2 * layer_weights * float((ends - cached).sum())
-    prompt_pairs = output_pairs = 0.0
+def count_work(
+    model: ModelConfig,
+    precision: Precision,
+    requests: Sequence[RequestShape],
+    max_batch_size: int,
+    max_num_tokens: int,
+) -> Work:
+    """The work of running `requests` in steps that stay within the two limits."""
+    schedule = list(ideal_steps(requests, max_batch_size, max_num_tokens))
+    prompt_pairs = decode_pairs = 0.0
     for window, layers in Counter(model.windows).items():
-        before, prompt, whole = (_pairs(size, window or math.inf) for size in (cached, inputs, ends))
-        prompt_pairs += layers * (prompt - before)
-        output_pairs += layers * (whole - prompt)
-    layer_bytes = layer_weights * formats.weight_bytes
+        for request, count in Counter(requests).items():
+            in_prompt, in_decode = _attended_pairs(request, window)
+            prompt_pairs += layers * count * in_prompt
+            decode_pairs += layers * count * in_decode
     return Work(
-        output_tokens=int(outputs.sum()),
-        fp8_flops=layer_flops if formats.fp8_weights else 0.0,
-        plain_flops=2 * head_weights * float(outputs.sum()) + (0.0 if formats.fp8_weights else layer_flops),
+        output_tokens=sum(request.output_tokens for request in requests),
+        steps=sum(steps.repeats for steps in schedule),
+        gemms=[_gemm_work(model, precision, steps) for steps in schedule],
         attention_flops=4 * model.num_heads * model.head_dim * prompt_pairs,
-        weight_bytes=float(steps * (layer_bytes + head_weights * formats.plain_bytes)),
-        cache_bytes=2 * model.num_kv_heads * model.head_dim * formats.cache_bytes * output_pairs,
+        cache_bytes=2 * model.num_kv_heads * model.head_dim * precision.kv_bytes * decode_pairs,
     )
 
 
-def _pairs(sizes: np.ndarray, window: float) -> float:
-    """The query-key pairs of causal attention over sequences of these sizes."""
-    reach = np.minimum(sizes, window)
-    return float((reach * (reach + 1) / 2 + (sizes - reach) * reach).sum())
+def _gemm_work(model: ModelConfig, precision: Precision, steps: Steps) -> GemmWork:
+    layer_weights = model.num_layers * model.layer_parameters
+    head_weights = model.vocab_size * model.hidden_size if steps.sampled_tokens else 0
+    layer_flops, head_flops = 2 * layer_weights * steps.tokens, 2 * head_weights * steps.sampled_tokens
+    fp8_flops = layer_flops if precision.fp8_weights else 0.0
+    weight_bytes = layer_weights * precision.weight_bytes + head_weights * precision.plain_bytes
+    one_step = (fp8_flops, layer_flops - fp8_flops + head_flops, weight_bytes)
+    return GemmWork(*(steps.repeats * amount for amount in one_step))
 
 
-@functools.cache
-def rates_of(device: torch.device, dtype: torch.dtype) -> Rates:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    return KNOWN_RATES[name] if name in KNOWN_RATES and dtype.itemsize == 2 else measure_rates(device, dtype)
+def _attended_pairs(request: RequestShape, window: int | None) -> tuple[float, float]:
+    """One layer's query-key pairs in a request's prompt, and the keys that its decode steps read."""
 
+    def pairs(length: int) -> float:
+        reach = min(length, window or length)
+        return reach * (reach + 1) / 2 + (length - reach) * reach
 
-def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
-    """Time a read that no cache can hold, and large products. It takes a fraction of a second."""
-    on_gpu = device.type == "cuda"
-    room = min(1 << 30, torch.cuda.mem_get_info(device)[0] // 2) if on_gpu else 1 << 28
-    values = torch.ones(room // 4, device=device)
-    read = values.nbytes / _best_seconds(values.sum, device)
-    del values
-    size = min(8192, math.isqrt(room // 16) // 256 * 256) if on_gpu else 768
-    x = torch.randn(size, size, device=device, dtype=dtype)
-    plain = fp8 = 2 * size**3 / _best_seconds(lambda: x @ x.T, device)
-    if on_gpu and torch.cuda.get_device_capability(device) >= (8, 9):
-        x8, one = x.to(FP8), torch.ones((), device=device)
-        product = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=True)
-        fp8 = 2 * size**3 / _best_seconds(lambda: product(x8, x8.T, one, one), device)
-    return Rates(read, fp8, plain, "measured")
-
-
-def _best_seconds(call: Callable[[], object], device: torch.device) -> float:
-    calls, best = 8 if device.type == "cuda" else 1, math.inf
-    for _ in range(4):
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        best = min(best, (time.perf_counter() - start) / calls)
-    return best
+    fed_back = request.output_tokens - 1  # The last output token never is.
+    prompt, whole = pairs(request.input_tokens), pairs(request.input_tokens + fed_back)
+    # The tokens that one step accepts share one reading of the keys.
+    return prompt - pairs(request.cached_tokens), (whole - prompt) * request.decode_steps / max(fed_back, 1)

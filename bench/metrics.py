@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from llmctl.bench.driver import Run
 from llmctl.bench.report import STATISTICS, flatten
+from llmctl.bench.timed_run import Run
 from llmctl.recipes.bench_options import GoodputConfig
 
 

@@ -1,7 +1,5 @@
 """Recording short windows of an executor's steps, apart from any timed run."""
 
-from __future__ import annotations
-
 import gzip
 import json
 import os
@@ -9,18 +7,16 @@ import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from llmctl.bench.driver import collector_paused
 from llmctl.bench.report import write_whole
+from llmctl.bench.timed_run import collector_paused
 from llmctl.bench.trace import STEP, StepTime, breakdown, step_times
 from llmctl.bench.workload import Workload
 from llmctl.recipes.errors import LlmctlError
-
-if TYPE_CHECKING:
-    from llmctl.runtime.executor.executor import Executor
+from llmctl.runtime.executor.executor import Executor
 
 
 class Recorder:

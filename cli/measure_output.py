@@ -28,7 +28,7 @@ ReportOption = Annotated[
 
 
 def report_files(paths: list[Path] | None) -> list[Path]:
-    from llmctl.bench.formats import check_destination
+    from llmctl.bench.report_files import check_destination
 
     files = [path.expanduser() for path in paths or ()]
     for file in files:
@@ -59,8 +59,8 @@ def print_tables(report: dict[str, Any]) -> None:
 
 def deliver(report: dict[str, Any], files: list[Path], as_json: bool) -> None:
     """Show and save the result, and only then fail on its gates."""
-    from llmctl.bench.formats import write_report
     from llmctl.bench.gates import enforce
+    from llmctl.bench.report_files import write_report
 
     try:
         if as_json:

@@ -173,8 +173,6 @@ class Executor:
                 continue
             if sequence.drawn_in == step.number:  # No later step is drawing for it.
                 sequence.pending = -1
-            if not sequence.output.token_ids and not sequence.leader:
-                self.stats.count_prompt(sequence.request)
             advanced[sequence.request] = None
             if sequence.search:
                 searches.setdefault(sequence.search, {})[sequence] = row

@@ -1,4 +1,4 @@
-"""The driver and the metrics' arithmetic, on a scripted clock."""
+"""The timed run and the metrics' arithmetic, on a scripted clock."""
 
 import gc
 from types import SimpleNamespace
@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmctl.bench.driver import Run, drive
 from llmctl.bench.metrics import combine, measure
+from llmctl.bench.timed_run import Run, run_workload
 from llmctl.bench.workload import Workload
 from llmctl.recipes.bench_options import BenchConfig, GoodputConfig
 from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput
@@ -49,7 +49,7 @@ class Scripted:
 
     def run(self, lengths, arrivals=None, **config):
         workload = Workload([[1, 2]] * len(lengths), lengths, BenchConfig(**config), arrivals)
-        return drive(self, workload, clock=lambda: self.now, sleep=self.sleep)
+        return run_workload(self, workload, clock=lambda: self.now, sleep=self.sleep)
 
 
 def first_token_seconds(run):

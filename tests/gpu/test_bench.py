@@ -8,7 +8,8 @@ import torch
 from llmctl.bench import accuracy
 from llmctl.bench.baseline import measure_transformers
 from llmctl.bench.benchmark import run_benchmark, workload_for
-from llmctl.bench.ceiling import KNOWN_RATES, measure_rates
+from llmctl.bench.ceiling import KNOWN_RATES
+from llmctl.bench.rates import measure_rates
 from llmctl.recipes.bench_options import BenchConfig
 from tests.bench.helpers import random_fp8_model, start
 from tests.tiny_models import save_tiny_model

@@ -27,7 +27,7 @@ class Run:
     """The most requests that got a token in one step."""
 
 
-def drive(
+def run_workload(
     executor: Executor,
     workload: Workload,
     advance: Callable[[int], None] = lambda count: None,
