@@ -13,7 +13,7 @@ from llmctl.bench.workload import Workload
 from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint, Part
-from llmctl.runtime.weights.linear import read_linear
+from llmctl.runtime.weights.reading import read_linear
 from llmctl.runtime.weights.tensors import open_tensors
 
 logger = logging.getLogger(__name__)

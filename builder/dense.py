@@ -5,13 +5,10 @@ from abc import ABC, abstractmethod
 import torch
 
 from llmctl.builder.graph import Graph, Value
-from llmctl.builder.int4 import int4_product
 from llmctl.runtime.artifact.program import EMBEDDING, TOKEN_IDS
 from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.plugins.base import Plugin
-from llmctl.runtime.weights.channels import LEAST_PEAK, ChannelLinear
-from llmctl.runtime.weights.fp8 import FP8, FP8_MAX
-from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.linear import Linear
 
 FLOAT = torch.float32
@@ -36,9 +33,7 @@ class DenseOps(ABC):
     def embed(self, table: torch.Tensor) -> Value:
         self._table = table
         self.graph.inputs[TOKEN_IDS] = (torch.int32, [TOKENS])
-        return self.give(
-            self.graph.node("Gather", self._matrix(table), TOKEN_IDS), table.shape[1], self.dtype
-        )
+        return self.give(self.graph.node("Gather", self.matrix(table), TOKEN_IDS), table.shape[1], self.dtype)
 
     def add_norm(
         self, x: Value | None, residual: Value, norm: Norm, scale: float | None
@@ -54,8 +49,7 @@ class DenseOps(ABC):
         return self.narrow(normed, width, scale), self.give(total, width, self.dtype)
 
     def linear(self, x: Value, linear: Linear) -> Value:
-        product = self.product(self.take(x), linear)
-        return self.give(product, linear.width, self.dtype)
+        return self.give(self.gemm(self.take(x), linear), linear.width, self.dtype)
 
     @abstractmethod
     def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value: ...
@@ -68,7 +62,7 @@ class DenseOps(ABC):
         return self._gated(self.halves(self.take(x), gate_up), gate_up, scale)
 
     def halves(self, x: str, gate_up: Linear) -> list[str]:
-        return self._split(self.product(x, gate_up))
+        return self._split(self.gemm(x, gate_up))
 
     def _split(self, x: str) -> list[str]:
         return self.graph.multi_node("Split", [x], 2, axis=1, num_outputs=2)
@@ -86,55 +80,27 @@ class DenseOps(ABC):
         gated = graph.node("Mul", active, up)
         return self.narrow(gated, gate_up.width // 2, scale)
 
-    def product(self, x: str, linear: Linear) -> str:
-        graph = self.graph
-        if isinstance(linear, Int4Linear):
-            y = int4_product(graph, x, linear)
-        elif isinstance(linear, ChannelLinear):
-            y = self._channel_product(x, linear)
-        else:
-            weight = self._matrix(linear.weight)
-            if linear.input_scale is not None:
-                x, weight = (
-                    self.dequantize(x, linear.input_scale),
-                    self.dequantize(weight, linear.weight_scale),
-                )
-            y = graph.node("Gemm", x, weight, transB=1)
-        return y if linear.bias is None else graph.node("Add", y, graph.weight(linear.bias))
+    def gemm(self, x: str, linear: Linear) -> str:
+        y = linear.onnx(self, x)
+        return y if linear.bias is None else self.graph.node("Add", y, self.graph.weight(linear.bias))
 
-    def _channel_product(self, x: str, linear: ChannelLinear) -> str:
-        """A Q/DQ scale must be a constant, so tokens are divided by their peaks around the product."""
-        graph, scale, peaks = self.graph, linear.input_scale or 1 / FP8_MAX, None
-        if not linear.input_scale:
-            wide = graph.cast(x, self.dtype, FLOAT)
-            peaks = graph.node("ReduceMax", graph.node("Abs", wide), graph.node("Constant", value_ints=[1]))
-            peaks = graph.node("Max", peaks, graph.scalar(LEAST_PEAK))
-            x = self._quantize(graph.node("Div", wide, peaks), scale)
-        weight = graph.node(
-            "DequantizeLinear", graph.weight(linear.weight), graph.weight(linear.scales), axis=0
-        )
-        y = graph.node("Gemm", self.dequantize(x, scale), graph.cast(weight, FLOAT, self.dtype), transB=1)
-        if peaks is None:
-            return y
-        return graph.cast(graph.node("Mul", graph.cast(y, self.dtype, FLOAT), peaks), FLOAT, self.dtype)
-
-    def _quantize(self, wide: str, scale: float) -> str:
+    def quantize(self, wide: str, scale: float) -> str:
         return self.graph.node("QuantizeLinear", wide, self.graph.scalar(scale), self.graph.scalar(0, FP8))
 
     def dequantize(self, x: str, scale: float) -> str:
-        """TensorRT folds this into an FP8 product. The cast sets that product's output type, at no cost."""
+        """TensorRT folds this into an FP8 GEMM. The cast sets that GEMM's output type, at no cost."""
         return self.graph.cast(
             self.graph.node("DequantizeLinear", x, self.graph.scalar(scale)), FLOAT, self.dtype
         )
 
     def narrow(self, wide: str, width: int, scale: float | None) -> Value:
-        """A float32 tensor as the next product takes it."""
+        """A float32 tensor as the next GEMM takes it."""
         graph = self.graph
         if scale is None:
             return self.give(graph.cast(wide, FLOAT, self.dtype), width, self.dtype)
-        return self.give(self._quantize(wide, scale), width, FP8)
+        return self.give(self.quantize(wide, scale), width, FP8)
 
-    def _matrix(self, tensor: torch.Tensor) -> str:
+    def matrix(self, tensor: torch.Tensor) -> str:
         if tensor is not self._table:
             return self.graph.weight(tensor)
         self.graph.inputs[EMBEDDING] = (tensor.dtype, list(tensor.shape))

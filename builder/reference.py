@@ -13,9 +13,6 @@ from llmctl.runtime.executor.probes import Probes, logit_error, probe_setup
 from llmctl.runtime.models.decoder import decode
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.text.tokenizer import load_tokenizer
-from llmctl.runtime.weights.channels import ChannelLinear, quantize_tokens
-from llmctl.runtime.weights.fp8 import FP8, widen
-from llmctl.runtime.weights.int4 import Int4Linear
 from llmctl.runtime.weights.linear import Linear
 
 TEXTS = ("The capital of France is Paris, and", "def add(a, b): return a", "Water boils at 100 degrees")
@@ -27,7 +24,7 @@ MARGIN, FLOOR = 2.0, 0.01
 
 
 class TwinOps(PlainOps):
-    """Runs a step whose second half repeats the first, with noise of a rounding's size in each product.
+    """Runs a step whose second half repeats the first, with noise of a rounding's size in each GEMM.
 
     FP8 turns such noise into whole steps of its coarse grid, so that two correct runs differ by an
     amount that depends on the model. The distance between the halves measures that amount.
@@ -39,30 +36,14 @@ class TwinOps(PlainOps):
         self._generator = torch.Generator().manual_seed(0)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        scale: torch.Tensor | float = linear.scale
-        if isinstance(linear, ChannelLinear):
-            x, token_scales = (x, linear.input_scale) if linear.input_scale else quantize_tokens(x)
-            scale = token_scales * linear.scales
-        # A few rows of the weight at a time, so that their float32 copy never leaves the CPU's cache.
-        x, rows = widen(x), max(1, VALUES_AT_ONCE // x.shape[1])
-        if isinstance(linear, Int4Linear):
-            strips = (linear.rows(slice(at, at + rows)) for at in range(0, linear.width, rows))
-            parts = self._pool.map(lambda part: part.dense() @ x.T, strips)
-        else:
-            parts = self._pool.map(lambda part: _float32(part) @ x.T, linear.weight.split(rows))
-        y = torch.cat(list(parts)).T * scale
+        # A few rows of the weight at a time, so that their float32 copy never leaves the CPU's L2 cache.
+        x, rows = linear.activations.rounded(x, torch.float32), max(1, VALUES_AT_ONCE // x.shape[1])
+        strips = (linear.rows(slice(at, at + rows)) for at in range(0, linear.width, rows))
+        y = torch.cat(list(self._pool.map(lambda strip: strip.dense() @ x.T, strips))).T
         y = (y if linear.bias is None else y + linear.bias).to(self.dtype).contiguous()
         twin = y[len(y) // 2 :]
         twin.copy_(twin * (1 + NOISE * torch.randn(twin.shape, generator=self._generator)))
         return y
-
-
-def _float32(weight: torch.Tensor) -> torch.Tensor:
-    """A finite FP8 number's bits, moved to their places in a float16, are that number over 256."""
-    if weight.dtype != FP8:
-        return weight.float()
-    bits = weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
-    return bits.view(torch.float16).float().mul_(256)
 
 
 def make_probes(

@@ -9,10 +9,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llmctl.quant import modelopt_steps
-from llmctl.quant.checkpoints import group_size, sample_count
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
 from llmctl.quant.samples import dataset_samples, own_samples
+from llmctl.quant.settings import group_size, sample_count
 from llmctl.quant.smoothing import finish_awq
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import CalibrationConfig, Recipe

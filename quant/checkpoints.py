@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from llmctl.quant.settings import group_size, sample_count
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime.checkpoint import hub
@@ -17,8 +18,6 @@ from llmctl.runtime.data.corpus import check_local, local_path, text_of
 from llmctl.runtime.host import machine, store
 
 logger = logging.getLogger(__name__)
-
-AUTO_SAMPLES = {"cpu": 16, "cuda": 512}
 
 
 def used_as_it_is(recipe: Recipe, source: Path) -> bool:
@@ -41,26 +40,6 @@ def used_as_it_is(recipe: Recipe, source: Path) -> bool:
         hint if found.kv_cache == "none" and wanted.kv_cache == "fp8" else "",
     )
     return True
-
-
-def sample_count(wanted: QuantizationConfig, device: str) -> int:
-    """AWQ multiplies each sample a dozen times, and its means need less text than maxima do."""
-    if wanted.calibration.samples != "auto":
-        return wanted.calibration.samples
-    return AUTO_SAMPLES[device] // (4 if wanted.algo == "int4_awq" else 1)
-
-
-def group_size(wanted: QuantizationConfig, model: ModelConfig) -> int:
-    """ModelOpt exports only whole groups."""
-    widths = sorted({width for width, _ in model.products.values()})
-    fitting = [size for size in (128, 64, 32) if not any(width % size for width in widths)]
-    if fitting and wanted.group_size in ("auto", *fitting):
-        return fitting[0] if wanted.group_size == "auto" else wanted.group_size
-    size = 32 if wanted.group_size == "auto" else wanted.group_size
-    raise InputError(
-        f"quantization.group_size: groups of {size} don't divide this model's widths "
-        f"({', '.join(map(str, widths))}); use {fitting[0] if fitting else 'algo: fp8'}"
-    )
 
 
 def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.weight_files import RESCALING_FILE
 from llmctl.runtime.host.files import read_json
-from llmctl.runtime.lora.rescaling import FRAMES
 from llmctl.runtime.weights.tensors import open_tensors
 
 FED_BY = {"attention_norm": "qkv", "mlp_norm": "gate_up"}
@@ -15,7 +15,9 @@ CPU = torch.device("cpu")
 
 
 def finish_awq(original: Checkpoint, export: Checkpoint) -> None:
-    save_file({**_moved_into_norms(original, export), **_move_into_up(export)}, export.folder / FRAMES)
+    save_file(
+        {**_moved_into_norms(original, export), **_move_into_up(export)}, export.folder / RESCALING_FILE
+    )
 
 
 def _moved_into_norms(original: Checkpoint, export: Checkpoint) -> dict[str, torch.Tensor]:

@@ -61,14 +61,14 @@ class Float32Products(SegmentOps):
     def dequantize(self, x: str, scale: float) -> str:
         return self.graph.node("DequantizeLinear", x, self.graph.scalar(scale))
 
-    def product(self, x: str, linear: Linear) -> str:
-        return self.graph.cast(super().product(x, linear), FLOAT, DTYPE)
+    def gemm(self, x: str, linear: Linear) -> str:
+        return self.graph.cast(super().gemm(x, linear), FLOAT, DTYPE)
 
 
 class InputMajorWeights(SegmentOps):
     """Weights stored as `[in, out]`."""
 
-    def product(self, x: str, linear: Linear) -> str:
+    def gemm(self, x: str, linear: Linear) -> str:
         weight = self.graph.weight(linear.weight.view(torch.uint8).T.contiguous().view(FP8))
         operands = self.dequantize(x, linear.input_scale), self.dequantize(weight, linear.weight_scale)
         return self.graph.node("MatMul", *operands)
@@ -76,7 +76,7 @@ class InputMajorWeights(SegmentOps):
 
 class SeparateGateUp(SegmentOps):
     def halves(self, x: str, gate_up: Linear) -> list[str]:
-        return [self.product(x, replace(gate_up, weight=half)) for half in gate_up.weight.chunk(2)]
+        return [self.gemm(x, replace(gate_up, weight=half)) for half in gate_up.weight.chunk(2)]
 
 
 class SeparateQkv(SegmentOps):
@@ -85,7 +85,7 @@ class SeparateQkv(SegmentOps):
             return super().linear(x, linear)
         name, keys = self.take(x), (len(linear.weight) - x.width) // 2
         parts = [
-            self.product(name, replace(linear, weight=w)) for w in linear.weight.split([x.width, keys, keys])
+            self.gemm(name, replace(linear, weight=w)) for w in linear.weight.split([x.width, keys, keys])
         ]
         return self.give(self.graph.node("Concat", *parts, axis=1), len(linear.weight), DTYPE)
 

@@ -29,7 +29,7 @@ from llmctl.runtime.kernels.tuning import LINEAR_TIERS, DecodeTiles, LinearTiles
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.request import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8
-from llmctl.runtime.weights.linear import Linear
+from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from tests.kernel_cases import (
     attention_case,
     poisoned_output,
@@ -131,7 +131,7 @@ def overlap(quick: bool) -> Candidates:
         attend = attention_trial((70,) if quick else (1500,) * (decodes // halves), (), tiles).run
         ops, rows = GpuOps(BF16, torch.device(DEVICE)), tokens // halves
         linears = [
-            Linear(name, tensor(shape, FP8), None, 0.01, 0.01, (1, 1)) for name, shape in PRODUCTS.items()
+            Fp8Linear(name, tensor(shape, FP8), None, 0.01, 0.01, (1, 1)) for name, shape in PRODUCTS.items()
         ]
 
         def run() -> None:

@@ -22,7 +22,7 @@ from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.tuning import FEW_ROWS, AdaptedTiles, LinearTiles, ShrinkTiles, adapted_tiles
 from llmctl.runtime.plugins.lora import SPLIT_ROWS, Lora, LoraState
 from llmctl.runtime.weights.fp8 import FP8
-from llmctl.runtime.weights.linear import Linear
+from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from tests.kernel_cases import attention_case, poisoned_output, relative_error
 from tools.tune_kernels import BF16, DEVICE, OP, microseconds, tensor
 
@@ -48,7 +48,7 @@ Choice = dict[str, AdaptedTiles | None]
 
 
 @cache
-def case(name: str, count: int, copy: int) -> tuple[Lora, Linear, LoraState]:
+def case(name: str, count: int, copy: int) -> tuple[Lora, Fp8Linear, LoraState]:
     depth, widths = PRODUCTS[name]
     columns, holders = torch.zeros((512, 2), dtype=torch.int32), torch.arange(len(RANKS)) + 1
     columns[: sum(RANKS), 0] = torch.arange(sum(RANKS)) + 1
@@ -56,7 +56,7 @@ def case(name: str, count: int, copy: int) -> tuple[Lora, Linear, LoraState]:
     owners = holders[torch.arange(count) // (1 if count <= FEW_ROWS else 128) % len(RANKS)].int()
     pool = tensor((513, len(widths) * depth + sum(widths)), BF16, copy)
     tables = owners.to(DEVICE), columns.to(DEVICE), tensor((8192 * 3 * 512,), BF16)
-    linear = Linear(name, tensor((sum(widths), depth), FP8, copy), None, 0.01, 0.01, (1.0, 1.0))
+    linear = Fp8Linear(name, tensor((sum(widths), depth), FP8, copy), None, 0.01, 0.01, (1.0, 1.0))
     op = Lora(0, 0, widths[0], [*widths, 0][1], 1e-4, 2e-4, 3e-4)
     return op, linear, LoraState(tensor((count + 128, depth), FP8)[:count], pool, *tables)
 
@@ -66,7 +66,7 @@ def ops() -> GpuOps:
     return GpuOps(BF16, torch.device(DEVICE))
 
 
-def multiply(op: Lora, linear: Linear, step: LoraState, tiles: AdaptedTiles | None) -> torch.Tensor:
+def multiply(op: Lora, linear: Fp8Linear, step: LoraState, tiles: AdaptedTiles | None) -> torch.Tensor:
     gated = linear.name == "gate_up"
     if not tiles:
         return ops().gated_linear(step.source, linear, 1.0) if gated else ops().linear(step.source, linear)

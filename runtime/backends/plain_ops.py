@@ -7,12 +7,8 @@ import torch.nn.functional as F
 
 from llmctl.runtime.models.weights import Norm
 from llmctl.runtime.plugins.base import Plugin
-from llmctl.runtime.weights.channels import ChannelLinear, quantize_tokens
-from llmctl.runtime.weights.fp8 import narrow, scaled, widen
-from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.fp8 import narrow, scaled
 from llmctl.runtime.weights.linear import Linear
-
-STRIP = 64
 
 
 def add_norm(
@@ -36,15 +32,6 @@ def swiglu(
     return narrow(active.mul_(scaled(up, gains[1])), scale, x.dtype)
 
 
-def product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """With few rows, a CPU is faster on strips of the weight that stay in its cache than on the whole."""
-    if x.is_cuda or len(x) > STRIP or len(weight) % STRIP or x.dtype != torch.float32:
-        return F.linear(x, weight, bias)
-    strips = weight.unflatten(0, (-1, STRIP)).mT
-    y = torch.bmm(x.expand(len(strips), -1, -1), strips).transpose(0, 1).flatten(1)
-    return y if bias is None else y + bias
-
-
 class PlainOps:
     """Rounds to FP8 wherever a GPU would, so that a CPU run predicts a GPU run's accuracy."""
 
@@ -62,16 +49,7 @@ class PlainOps:
         return self.fused_norm(x, residual, norm.weight, norm.eps, scale)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        if isinstance(linear, Int4Linear):
-            return product(x, linear.dense().to(self.dtype), linear.bias)
-        if isinstance(linear, ChannelLinear):
-            x, scales = (x, linear.input_scale) if linear.input_scale else quantize_tokens(x)
-            y = product(widen(x), widen(linear.weight)).mul_(scales).mul_(linear.scales)
-        elif linear.input_scale is None:
-            return product(x, linear.weight, linear.bias)
-        else:
-            y = product(widen(x), widen(linear.weight)).mul_(linear.scale)
-        return (y if linear.bias is None else y + linear.bias).to(self.dtype)
+        return linear.gemm(x, self.dtype)
 
     def gate(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
         return self.fused_swiglu(x, gate_up.gains, scale, gate_up.gelu)

@@ -9,17 +9,17 @@ from pathlib import Path
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.quant_config import OLD_CONFIGS, QUANT_CONFIG
+from llmctl.runtime.checkpoint.weight_files import RESCALING_FILE
 from llmctl.runtime.host import store
 from llmctl.runtime.host.deadline import within
 from llmctl.runtime.host.files import refuse_lfs_pointer
-from llmctl.runtime.lora.rescaling import FRAMES
 from llmctl.runtime.text.tokenizer import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 
 SMALL_FILES = ("config.json", "generation_config.json", QUANT_CONFIG, *OLD_CONFIGS, *TOKENIZER_FILES)
 WEIGHT_FILES = ("model.safetensors.index.json", "model*.safetensors")
-OWN_FILES = (RANDOM_WEIGHTS, "calibration.json", FRAMES)
+OWN_FILES = (RANDOM_WEIGHTS, "calibration.json", RESCALING_FILE)
 SECONDS_TO_ANSWER = 8.0
 SECONDS_TO_ANSWER_IF_CACHED = 1.5
 LARGE_FILE_BYTES = 2**24

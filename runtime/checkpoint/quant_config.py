@@ -20,8 +20,7 @@ def declared_formats(folder: Path) -> tuple[Storage | None, str]:
         if not declared and (old := read_json(folder / file, required=False)):
             declared = {"quant_method": method, **old}
     try:
-        storage = formats.of(str(declared.get("quant_method", "modelopt")).lower()).declare(declared)
-        return storage, _cache_format(declared)
+        return formats.declare(declared), _cache_format(declared)
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
     except (AttributeError, TypeError) as error:

@@ -5,6 +5,10 @@ from pathlib import Path
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host.files import read_json
 
+RESCALING_FILE = "adapter_frames.tensors"
+"""The factors that AWQ moved between projections, which adapters need. It is safetensors under another
+suffix, since some programs take every `.safetensors` file for weights."""
+
 
 def find_weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"

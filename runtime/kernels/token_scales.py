@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow
-from llmctl.runtime.weights.channels import LEAST_PEAK
+from llmctl.runtime.weights.activations import LEAST_PEAK
 from llmctl.runtime.weights.fp8 import FP8
 
 

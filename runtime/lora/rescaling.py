@@ -9,14 +9,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint.weight_files import RESCALING_FILE
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from llmctl.runtime.checkpoint.folder import Checkpoint
-
-FRAMES = "adapter_frames.tensors"
-"""Safetensors under another suffix, since some programs take every such file for weights."""
 
 
 def adapter_frames(checkpoint: Checkpoint, part_name: str) -> tuple[Tensor | None, Tensor | None]:
@@ -27,7 +25,7 @@ def adapter_frames(checkpoint: Checkpoint, part_name: str) -> tuple[Tensor | Non
     """
     from safetensors import SafetensorError, safe_open
 
-    path = checkpoint.folder / FRAMES
+    path = checkpoint.folder / RESCALING_FILE
     if not path.is_file():
         return None, None
     try:

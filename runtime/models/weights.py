@@ -12,7 +12,8 @@ from llmctl.runtime.host.team import require_alive
 from llmctl.runtime.plugins.all_reduce import AllReduce
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.paged_attention import PagedAttention
-from llmctl.runtime.weights.linear import Linear, read_linear
+from llmctl.runtime.weights.linear import Linear
+from llmctl.runtime.weights.reading import read_linear
 from llmctl.runtime.weights.tensors import open_tensors
 
 

@@ -17,7 +17,7 @@ def scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
 
 
 def narrow(x: torch.Tensor, scale: float | None, dtype: torch.dtype) -> torch.Tensor:
-    """An activation as the next product takes it: FP8 if that has an input scale, else `dtype`."""
+    """An activation as the next GEMM takes it: FP8 if that has an input scale, else `dtype`."""
     return quantize(x, scale) if scale else x.to(dtype)
 
 
@@ -29,3 +29,14 @@ def widen(x: torch.Tensor) -> torch.Tensor:
     if x.dtype == FP8 and x.device.type == "cpu":
         return _VALUES.index_select(0, x.view(torch.uint8).flatten().int()).view(x.shape)
     return x.float()
+
+
+def widen_weights(weight: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
+    """`widen(weight) * scale`, but faster, for values that are known to be finite.
+
+    The bits of a finite FP8 number, moved to their places in a float16, are that number over 256.
+    """
+    if weight.dtype != FP8:
+        return weight.float() * scale
+    bits = weight.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return bits.view(torch.float16).float().mul_(256 * scale)

@@ -1,18 +1,20 @@
 """4-bit weights in the one layout that every INT4 format is read into."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.weights.linear import Linear, same
+from llmctl.runtime.weights.linear import Linear
+from llmctl.runtime.weights.onnx_ops import OnnxOps
 
 RUN = 32
 """So many neighbouring inputs always share a group."""
 SPAN = 4 * RUN
+LARGEST_ONNX_BLOCK = 128
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,6 +25,8 @@ class Int4Linear(Linear):
     each run, the first in its lowest bits. So one mask and one shift turn a tile of words into a tile of a
     run's weights, with nothing moving between a GPU's threads. The last span is padded.
     """
+
+    OUTPUT_AXES: ClassVar[Mapping[str, int]] = {"weight": 0, "groups": 1}
 
     groups: torch.Tensor
     """`[groups, out, 2]`: each scale and zero, in the activations' type."""
@@ -81,29 +85,49 @@ class Int4Linear(Linear):
         low, high = self.weight.view(torch.uint8).unflatten(1, (-1, RUN, 2)).unbind(3)
         return torch.stack([low & 15, low >> 4, high & 15, high >> 4], dim=2).flatten(1)[:, : self.depth]
 
-    def rows(self, rows: slice) -> Self:
-        """Some of the outputs, without their bias."""
-        return replace(self, weight=self.weight[rows], groups=self.groups[:, rows], bias=None)
-
-    def dense(self) -> torch.Tensor:
+    def dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         scales, zeros = self.groups.float().permute(2, 1, 0)[..., None]
         matrix = self.codes().float().unflatten(1, (-1, self.group_size)).sub_(zeros).mul_(scales).flatten(1)
         if self.order is not None:
             matrix = matrix.new_zeros(self.width, self.inputs).index_add_(1, self.order, matrix)
-        return matrix if self.smoothing is None else matrix.mul_(self.smoothing)
+        return (matrix if self.smoothing is None else matrix.mul_(self.smoothing)).to(dtype)
+
+    def onnx(self, ops: OnnxOps, x: str) -> str:
+        """TensorRT's weight-only INT4 takes no zero points, so its weights are `(code - 8) * scale`.
+
+        What that leaves out, `(8 - zero) * scale`, is the same throughout a group. It is added by a second,
+        small GEMM with the sums of the groups' inputs.
+        """
+        graph = ops.graph
+        if self.smoothing is not None:
+            x = graph.node("Mul", x, graph.weight(self.smoothing))
+        if self.order is not None:
+            x = graph.node("Gather", x, graph.weight(self.order), axis=1)
+        size, block = self.group_size, math.gcd(self.group_size, LARGEST_ONNX_BLOCK)
+        scales, zeros = self.groups.permute(2, 1, 0)
+        codes = graph.int4_weight(self.codes())
+        block_scales = graph.weight(scales.repeat_interleave(size // block, dim=1))
+        weight = graph.node("DequantizeLinear", codes, block_scales, axis=1, block_size=block)
+        y = graph.node("Gemm", x, weight, transB=1)
+        if (zeros == 8).all():
+            return y
+        grouped = graph.node("Reshape", x, graph.node("Constant", value_ints=[0, len(self.groups), size]))
+        # Means, because a sum may overflow float16.
+        means = graph.node("ReduceMean", grouped, graph.node("Constant", value_ints=[2]), keepdims=0)
+        offsets = ((8 - zeros.float()) * scales.float() * size).to(scales.dtype)
+        return graph.node("Add", y, graph.node("Gemm", means, graph.weight(offsets), transB=1))
 
     def for_cpu(self) -> Linear:
-        return Linear(
-            self.name, self.dense().to(self.groups.dtype), self.bias, gains=self.gains, gelu=self.gelu
-        )
+        return Linear(self.name, self.dense(self.groups.dtype), self.bias, gains=self.gains, gelu=self.gelu)
 
     def stacks_with(self, other: Linear) -> bool:
         return (
             isinstance(other, Int4Linear)
             and other.group_size == self.group_size
-            and same(other.order, self.order)
-            and same(other.smoothing, self.smoothing)
+            and _same(other.order, self.order)
+            and _same(other.smoothing, self.smoothing)
         )
 
-    def stacked(self, parts: Sequence[Self]) -> Self:
-        return replace(super().stacked(parts), groups=torch.cat([part.groups for part in parts], dim=1))
+
+def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    return one is other if one is None or other is None else torch.equal(one, other)

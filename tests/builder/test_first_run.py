@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from llmctl.builder.reference import _float32, make_probes
+from llmctl.builder.reference import make_probes
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.artifact.program import Program
 from llmctl.runtime.backends.tensorrt.library import PlanError
@@ -14,6 +14,7 @@ from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.engine import tensorrt_start
 from llmctl.runtime.executor.probes import Probes
 from llmctl.runtime.host.machine import Gpu
+from llmctl.runtime.weights.fp8 import widen_weights
 from tests.engine_cases import FAMILIES, recipe_for, setup_for
 
 stand_in = pytest.importorskip("tests.tensorrt_stand_in")
@@ -103,4 +104,4 @@ def test_probes_fit_the_smallest_engines(build, checkpoints):
 def test_every_finite_fp8_number_is_widened_exactly():
     numbers = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     finite = numbers.float().isfinite()
-    assert torch.equal(_float32(numbers)[finite], numbers.float()[finite])
+    assert torch.equal(widen_weights(numbers, 1.0)[finite], numbers.float()[finite])

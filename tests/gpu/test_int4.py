@@ -10,8 +10,8 @@ from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import logit_error
-from llmctl.runtime.weights.channels import ChannelLinear
 from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.fp8_linear import ChannelLinear
 from tests.engine_cases import PROMPTS, setup_for, tiny_int4
 from tests.format_cases import tiny_compressed, tiny_gptq
 from tests.gpu.test_tensorrt import build, load  # noqa: F401

@@ -16,7 +16,7 @@ from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.request import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8
-from llmctl.runtime.weights.linear import Linear
+from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from tests.kernel_cases import (
     attention_case,
     poisoned_output,
@@ -60,7 +60,7 @@ def test_paged_attention(cache_dtype, output_scale, num_decodes):
 @pytest.mark.parametrize("shape", [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)])
 def test_products(rows, shape):
     x, weight = random_tensor((rows, shape[1]), FP8, GPU, 16), random_tensor(shape, FP8, GPU, 16)
-    linear = Linear("", weight, input_scale=0.01, weight_scale=0.005, gains=(1.0, 2.5))
+    linear = Fp8Linear("", weight, input_scale=0.01, weight_scale=0.005, gains=(1.0, 2.5))
     ours, plain = GpuOps(BF16, GPU), plain_ops.PlainOps(torch.float32)
     if shape[0] == 28672:
         assert (

@@ -10,7 +10,7 @@ from llmctl.api import pipeline
 from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.backends.plain_ops import swiglu
 from llmctl.runtime.weights.fp8 import FP8
-from llmctl.runtime.weights.linear import Linear
+from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from tests.engine_cases import recipe_for, tiny_checkpoint, tiny_int4
 from tests.format_cases import tiny_awq, tiny_gptq
 from tests.gpu.test_tensorrt import build  # noqa: F401
@@ -35,7 +35,7 @@ BF16, GPU = torch.bfloat16, torch.device("cuda", 0)
 )
 def test_products_with_adapters_in_every_tier(depth, widths):
     torch.manual_seed(0)
-    linear = Linear("", random_tensor((sum(widths), depth), FP8, GPU), input_scale=0.1, weight_scale=0.05)
+    linear = Fp8Linear("", random_tensor((sum(widths), depth), FP8, GPU), input_scale=0.1, weight_scale=0.05)
     for count in (1, 64, 100, 256, 700, 2200):
         op, _, state = lora_case(count, depth, widths, [16, 8, 64, 16, 50], BF16, FP8, GPU, total=512)
         ops, expected = GpuOps(BF16, GPU), torch.empty((count, sum(widths)), device=GPU)

@@ -1,19 +1,28 @@
-"""The formats of quantized weights. A new one is a module like base.Format, and a line here."""
+"""The formats of quantized weights, as far as a checkpoint's config describes them.
+
+Nothing here imports torch, so that a variant is refused before any weights are downloaded. The other half
+of each format, which reads its tensors, is in `runtime/weights/formats`.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.formats import awq, compressed_tensors, gptq, modelopt
-from llmctl.runtime.checkpoint.formats.base import Format
+from llmctl.runtime.checkpoint.formats.base import Storage
 
-FORMATS: dict[str, Format] = {
-    "modelopt": modelopt,
-    "awq": awq,
-    "gptq": gptq,
-    "compressed-tensors": compressed_tensors,
+FORMATS: dict[str, Callable[[dict[str, Any]], Storage | None]] = {
+    "modelopt": modelopt.declare,
+    "awq": awq.declare,
+    "gptq": gptq.declare,
+    "compressed-tensors": compressed_tensors.declare,
 }
-"""By the `quant_method` of a checkpoint's config."""
+"""By `quant_method`. Each understands a quantization config, or raises an InputError naming the variant."""
 
 
-def of(method: str) -> Format:
+def declare(config: dict[str, Any]) -> Storage | None:
+    """How the weights are stored under this quantization config. None if they are not quantized."""
+    method = str(config.get("quant_method", "modelopt")).lower()
     if method not in FORMATS:
         raise InputError(f"{method!r} checkpoints are not supported, only {', '.join(FORMATS)}")
-    return FORMATS[method]
+    return FORMATS[method](config)

@@ -1,18 +1,10 @@
-"""What a weight format is. Importing one imports no torch, so that a checkpoint can be refused at once."""
-
-from __future__ import annotations
+"""What every format declares about how its weights are stored."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 from llmctl.recipes.errors import InputError
-
-if TYPE_CHECKING:
-    import torch
-
-    from llmctl.runtime.checkpoint.folder import Part
-    from llmctl.runtime.weights.linear import Linear
-    from llmctl.runtime.weights.tensors import Tensors
+from llmctl.runtime.host.integers import cdiv
 
 
 @dataclass(frozen=True)
@@ -29,17 +21,7 @@ class Storage:
         return {key: value for key, value in vars(self).items() if value is not None}
 
     def groups(self, inputs: int) -> int:
-        return -(-inputs // (self.group_size or inputs))
-
-
-class Format(Protocol):
-    """A module with these two functions."""
-
-    def declare(self, config: dict[str, Any]) -> Storage | None:
-        """Understand a quantization config, or raise an InputError that names the variant."""
-
-    def read(self, storage: Any, tensors: Tensors, part: Part, dtype: torch.dtype) -> Linear | None:
-        """The part's block of its projection, without the bias. None if that is not quantized."""
+        return cdiv(inputs, self.group_size or inputs)
 
 
 def declared_group_size(value: Any) -> int | None:

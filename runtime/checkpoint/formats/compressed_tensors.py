@@ -1,19 +1,10 @@
-"""FP8 in compressed-tensors form, as llm-compressor writes it."""
-
-from __future__ import annotations
+"""What the config of a compressed-tensors checkpoint declares, as llm-compressor writes it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.formats.base import Storage
-
-if TYPE_CHECKING:
-    import torch
-
-    from llmctl.runtime.checkpoint.folder import Part
-    from llmctl.runtime.weights.linear import Linear
-    from llmctl.runtime.weights.tensors import Tensors
 
 WEIGHTS = {"FP8 per tensor": False, "FP8 per channel": True}
 INPUTS = {"FP8 per tensor": False, "dynamic FP8 per token": True}
@@ -58,23 +49,3 @@ def _kind(arguments: dict[str, Any] | None) -> str:
         arguments.get("symmetric") is False
     )
     return " ".join([*words, number, "per", arguments.get("strategy") or "tensor"])
-
-
-def read(storage: Fp8Storage, tensors: Tensors, part: Part, dtype: torch.dtype) -> Linear | None:
-    import torch
-
-    from llmctl.runtime.weights.channels import ChannelLinear
-    from llmctl.runtime.weights.formats.codes import read_fp8, read_static_fp8
-
-    name = f"{part.name}.weight_scale"
-    if name not in tensors:
-        return None
-    if not (storage.per_channel or storage.per_token):
-        return read_static_fp8(tensors, part)
-    weight = read_fp8(tensors, part)
-    if storage.per_channel:
-        scales = tensors.read(name, (part.shape[0], 1), (part.rows,)).flatten().float()
-    else:
-        scales = torch.full((len(weight),), tensors.scale(name), device=weight.device)
-    input_scale = None if storage.per_token else tensors.scale(f"{part.name}.input_scale")
-    return ChannelLinear(part.name, weight, input_scale=input_scale, scales=scales)

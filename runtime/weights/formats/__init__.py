@@ -1,1 +1,20 @@
-"""Reading the tensors of each quantized format."""
+"""Reading the tensors of each quantized format. `runtime/checkpoint/formats` reads their configs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from llmctl.runtime.checkpoint.folder import Part
+from llmctl.runtime.weights.formats import awq, compressed_tensors, gptq, modelopt
+from llmctl.runtime.weights.linear import Linear
+from llmctl.runtime.weights.tensors import Tensors
+
+READERS: dict[str, Callable[[Any, Tensors, Part, torch.dtype], Linear | None]] = {
+    "modelopt": modelopt.read,
+    "awq": awq.read,
+    "gptq": gptq.read,
+    "compressed-tensors": compressed_tensors.read,
+}
+"""By `Storage.method`. Each takes the `Storage` that its format declared, and returns the part's block of a
+projection without the bias, or None if that projection is not quantized."""

@@ -7,8 +7,9 @@ import torch
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Part
 from llmctl.runtime.checkpoint.formats.base import Storage
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.weights.fp8 import FP8
-from llmctl.runtime.weights.linear import Linear
+from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from llmctl.runtime.weights.tensors import Tensors
 
 
@@ -39,7 +40,7 @@ def read_codes(
     """
     each, wanted = len(places), block[axis]
     sizes, words = list(shape), list(block)
-    sizes[axis], words[axis] = -(-shape[axis] // each), slice(wanted.start // each, -(-wanted.stop // each))
+    sizes[axis], words[axis] = cdiv(shape[axis], each), slice(wanted.start // each, cdiv(wanted.stop, each))
     types = (torch.int32,) if each == 8 else (torch.uint8, torch.int8)
     stored = read_as(tensors, name, tuple(sizes), tuple(words), *types)
     stored = stored + plus if plus else stored
@@ -66,7 +67,7 @@ def read_fp8(tensors: Tensors, part: Part) -> torch.Tensor:
     return read_as(tensors, f"{part.name}.weight", part.shape, (part.rows, part.columns), FP8)
 
 
-def read_static_fp8(tensors: Tensors, part: Part) -> Linear:
+def read_static_fp8(tensors: Tensors, part: Part) -> Fp8Linear:
     """FP8 with one scale for the weights and one for the input."""
     input_scale, weight_scale = (tensors.scale(f"{part.name}.{kind}_scale") for kind in ("input", "weight"))
-    return Linear(part.name, read_fp8(tensors, part), None, input_scale, weight_scale)
+    return Fp8Linear(part.name, read_fp8(tensors, part), None, input_scale, weight_scale)

@@ -19,7 +19,7 @@ from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.plugins.lora import SPLIT_ROWS
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.request import SamplingParams
-from llmctl.runtime.weights import channels
+from llmctl.runtime.weights import activations
 from llmctl.runtime.weights.fp8 import FP8
 from tests.interpreter import mend_interpreter
 from tests.kernel_cases import (
@@ -60,7 +60,7 @@ def test_quantize_tokens():
     x = random_tensor((4, 576), F16, DEVICE) * torch.tensor(
         [[0], [1e-3], [1], [900]], dtype=F16, device=DEVICE
     )
-    for got, wanted in zip(quantize_tokens(x), channels.quantize_tokens(x), strict=True):
+    for got, wanted in zip(quantize_tokens(x), activations.quantize_tokens(x), strict=True):
         assert relative_error(got, wanted) < 5e-3
 
 

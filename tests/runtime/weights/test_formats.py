@@ -18,14 +18,14 @@ from llmctl.bench import baseline
 from llmctl.builder.reference import make_probes
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint.folder import Checkpoint, Part
-from llmctl.runtime.checkpoint.formats.awq import PLACES
 from llmctl.runtime.checkpoint.formats.gptq import ZERO_OFFSETS
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.weights.formats.awq import PLACES
 from llmctl.runtime.weights.formats.codes import read_codes
 from llmctl.runtime.weights.int4 import Int4Linear
-from llmctl.runtime.weights.linear import read_linear
+from llmctl.runtime.weights.reading import read_linear
 from llmctl.runtime.weights.tensors import open_tensors
 from tests.engine_cases import setup_for, tiny_int4
 from tests.format_cases import (

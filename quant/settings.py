@@ -1,0 +1,27 @@
+"""What `auto` stands for in a recipe's quantization settings."""
+
+from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import QuantizationConfig
+from llmctl.runtime.checkpoint.config import ModelConfig
+
+AUTO_SAMPLES = {"cpu": 16, "cuda": 512}
+
+
+def sample_count(wanted: QuantizationConfig, device: str) -> int:
+    """AWQ multiplies each sample a dozen times, and its means need less text than maxima do."""
+    if wanted.calibration.samples != "auto":
+        return wanted.calibration.samples
+    return AUTO_SAMPLES[device] // (4 if wanted.algo == "int4_awq" else 1)
+
+
+def group_size(wanted: QuantizationConfig, model: ModelConfig) -> int:
+    """ModelOpt exports only whole groups."""
+    widths = sorted({width for width, _ in model.products.values()})
+    fitting = [size for size in (128, 64, 32) if not any(width % size for width in widths)]
+    if fitting and wanted.group_size in ("auto", *fitting):
+        return fitting[0] if wanted.group_size == "auto" else wanted.group_size
+    size = 32 if wanted.group_size == "auto" else wanted.group_size
+    raise InputError(
+        f"quantization.group_size: groups of {size} don't divide this model's widths "
+        f"({', '.join(map(str, widths))}); use {fitting[0] if fitting else 'algo: fp8'}"
+    )

@@ -1,0 +1,33 @@
+"""How a weight type's GEMM runs on a GPU."""
+
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from llmctl.runtime.kernels.lora import Gate
+from llmctl.runtime.weights.linear import Linear
+
+Weights = TypeVar("Weights", bound=Linear)
+
+
+class GpuGemm(Generic[Weights]):
+    """This class itself serves the types without kernels. A subclass overrides what it can do faster.
+
+    The two fused forms may return None for any call, and the back end then runs `plain` and a second kernel.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+
+    def plain(self, x: torch.Tensor, linear: Weights) -> torch.Tensor:
+        return linear.gemm(x, self.dtype)
+
+    def gated(self, x: torch.Tensor, gate_up: Weights, scale: float | None) -> torch.Tensor | None:
+        """The gated activation of the GEMM's two halves, in FP8 if there is a `scale`."""
+        return None
+
+    def adapted(
+        self, linear: Weights, op: Any, step: Any, dtype: torch.dtype, gate: Gate | None
+    ) -> torch.Tensor | None:
+        """The GEMM of `step.source` plus the adapters' terms, in `dtype`. With a `gate`, its activation."""
+        return None
