@@ -111,11 +111,8 @@ def _timed(model: Any, workload: Workload, size: int) -> dict[str, Any]:
 def _batch_size(model: ModelConfig, workload: Workload, dtype: torch.dtype, device: torch.device) -> int:
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     prompt = max(map(len, workload.prompts))
-    cache = (
-        (prompt + max(workload.output_lengths)) * 2 * model.num_layers * model.num_kv_heads * model.head_dim
-    )
-    activations = prompt * (3 * model.intermediate_size + 6 * model.hidden_size)
-    fits = int(0.8 * free / ((cache + activations) * dtype.itemsize + 16 * model.vocab_size))
+    kept = model.sequence_bytes(prompt + max(workload.output_lengths), dtype.itemsize)
+    fits = int(0.8 * free / (kept + prompt * model.activation_width * dtype.itemsize + 16 * model.vocab_size))
     return max(1, min(fits, LARGEST_BATCH, len(workload), workload.config.concurrency or LARGEST_BATCH))
 
 

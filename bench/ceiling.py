@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from llmctl.bench.ideal_schedule import RequestShape, Steps, ideal_steps
+from llmctl.runtime.checkpoint.blocks.base import MixerSpec
+from llmctl.runtime.checkpoint.cache_specs import RecurrentState
 from llmctl.runtime.checkpoint.config import ModelConfig
 
 
@@ -73,7 +75,7 @@ class Work:
     attention_flops: float
     """Of the prompts. A decode step's attention is bound by `cache_bytes` instead."""
     cache_bytes: float
-    """What the decode steps read from the KV cache."""
+    """What the decode steps read from the KV cache, and read and write of recurrent states."""
 
     def seconds(self, rates: Rates) -> float:
         """Each step's GEMMs, and then its attention. One step's arithmetic hides no other step's reading."""
@@ -100,32 +102,43 @@ def count_work(
 ) -> Work:
     """The work of running `requests` in steps that stay within the two limits."""
     schedule = list(ideal_steps(requests, max_batch_size, max_num_tokens))
-    prompt_pairs = decode_pairs = 0.0
-    for window, layers in Counter(model.windows).items():
+    attention_flops = cache_bytes = 0.0
+    for mixer, layers in Counter(layer.mixer for layer in model.layers).items():
         for request, count in Counter(requests).items():
-            in_prompt, in_decode = _attended_pairs(request, window)
-            prompt_pairs += layers * count * in_prompt
-            decode_pairs += layers * count * in_decode
+            flops, read = _mixer_work(mixer, precision, request)
+            attention_flops += layers * count * flops
+            cache_bytes += layers * count * read
     return Work(
         output_tokens=sum(request.output_tokens for request in requests),
         steps=sum(steps.repeats for steps in schedule),
         gemms=[_gemm_work(model, precision, steps) for steps in schedule],
-        attention_flops=4 * model.num_heads * model.head_dim * prompt_pairs,
-        cache_bytes=2 * model.num_kv_heads * model.head_dim * precision.kv_bytes * decode_pairs,
+        attention_flops=attention_flops,
+        cache_bytes=cache_bytes,
     )
 
 
+def _mixer_work(mixer: MixerSpec, precision: Precision, request: RequestShape) -> tuple[float, float]:
+    """One layer's arithmetic on a request's prompt besides its GEMMs, and the bytes that decoding moves."""
+    cache, flops = mixer.cache, mixer.flops_per_token * (request.input_tokens - request.cached_tokens)
+    if isinstance(cache, RecurrentState):  # Each step reads it and writes it.
+        return flops, 2 * cache.bytes_per_sequence(precision.plain_bytes) * request.decode_steps
+    in_prompt, in_decode = _attended_pairs(request, cache.window)
+    return flops + mixer.flops_per_pair * in_prompt, cache.bytes_per_token(precision.kv_bytes) * in_decode
+
+
 def _gemm_work(model: ModelConfig, precision: Precision, steps: Steps) -> GemmWork:
-    layer_weights = model.num_layers * model.layer_parameters
+    blocks = model.block_counts.items()
+    active_weights = sum(count * block.active_parameters for block, count in blocks)
+    layer_weights = sum(count * block.parameters_read(steps.tokens) for block, count in blocks)
     head_weights = model.vocab_size * model.hidden_size if steps.sampled_tokens else 0
-    layer_flops, head_flops = 2 * layer_weights * steps.tokens, 2 * head_weights * steps.sampled_tokens
+    layer_flops, head_flops = 2 * active_weights * steps.tokens, 2 * head_weights * steps.sampled_tokens
     fp8_flops = layer_flops if precision.fp8_weights else 0.0
     weight_bytes = layer_weights * precision.weight_bytes + head_weights * precision.plain_bytes
     one_step = (fp8_flops, layer_flops - fp8_flops + head_flops, weight_bytes)
     return GemmWork(*(steps.repeats * amount for amount in one_step))
 
 
-def _attended_pairs(request: RequestShape, window: int | None) -> tuple[float, float]:
+def _attended_pairs(request: RequestShape, window: int) -> tuple[float, float]:
     """One layer's query-key pairs in a request's prompt, and the keys that its decode steps read."""
 
     def pairs(length: int) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.builder.child import run_worker
+from llmctl.builder.plan_count import count_plans
 from llmctl.builder.targets import check_targets, choose_toolchain, plan_spec
 from llmctl.builder.weight_check import require_finite
 from llmctl.recipes.errors import InputError
@@ -19,7 +20,6 @@ from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.host import machine, store
 from llmctl.runtime.host.files import read_json
-from llmctl.runtime.host.machine import RTX
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.plugins.user import plugin_files, with_plugins
 
@@ -65,7 +65,7 @@ def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
                 logger.warning("they will not run on this machine's %s, which build.targets omits", gpu)
             versions[spec.library] = spec.version
             job = {"folder": str(folder), "recipe": recipe.to_dict(), "plans": spec.model_dump()}
-            count = sum(_count_plans(part, spec.library, recipe.build.enable_lora) for part in ranks)
+            count = sum(count_plans(part, spec.library, lora=recipe.build.enable_lora) for part in ranks)
             with progress("Compiling and probing", count + 1) as advance:
                 try:
                     run_worker(job, advance)
@@ -92,14 +92,6 @@ def rebuild_engine(engine: Engine, recipe: Recipe | None = None, output: Path | 
             )
     engine.verify(CHECKPOINT)
     return build_engine(recipe, engine.checkpoint.folder, output or engine.folder)
-
-
-def _count_plans(source: Checkpoint, library: str, lora: bool) -> int:
-    if library != RTX:
-        return 1
-    if lora or source.shard:  # A cut after every product; or after attention and at each all-reduce.
-        return (4 if lora else 3) * source.config.num_layers + (2 if source.shard else 1)
-    return source.config.num_layers + len({layer for layer, _ in source.plugins}) + 1
 
 
 def _copy_checkpoint(source: Checkpoint, target: Path, *, with_code: bool) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from llmctl.builder.graph import Graph, Value
 from llmctl.runtime.artifact.program import EMBEDDING, TOKEN_IDS
-from llmctl.runtime.models.weights import Norm
+from llmctl.runtime.models.ops import Norm
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.linear import Linear

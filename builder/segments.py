@@ -10,8 +10,9 @@ import torch
 from llmctl.builder.dense import TOKENS, DenseOps
 from llmctl.builder.graph import Graph, Value
 from llmctl.runtime.artifact.program import LOGITS, RunPlan, RunPlugin, SelectRows, Step
-from llmctl.runtime.models.decoder import decode
-from llmctl.runtime.models.weights import Model
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.lora.ops import with_adapters
+from llmctl.runtime.models.decoder import Model, decode
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.weights.linear import Linear
 
@@ -19,7 +20,8 @@ from llmctl.runtime.weights.linear import Linear
 class SegmentOps(DenseOps):
     """Hands each segment to `emit` as soon as it is whole, and then lets go of its weights.
 
-    The decoder uses each value at most once, so what must cross a cut is what it holds and has not used.
+    A value is used once unless it is marked with `keep`, so what must cross a cut is what the decoder
+    holds and has not used up.
     """
 
     def __init__(self, dtype: torch.dtype, emit: Callable[[Graph], None]) -> None:
@@ -30,19 +32,29 @@ class SegmentOps(DenseOps):
         self._numbers = count()
         self._unused: WeakKeyDictionary[Value, str] = WeakKeyDictionary()
         """The current segment's values, with their names inside it."""
+        self._kept: set[str] = set()
+        self._published: set[str] = set()
+        """The values that an earlier step gave."""
 
-    def record(self, model: Model) -> list[Step]:
-        logits = decode(self, model)
+    def record(self, model: Model, adapted: ModelConfig | None = None) -> list[Step]:
+        """With `adapted`, the model's config, the plans take adapters."""
+        logits = decode(with_adapters(self, adapted) if adapted else self, model)
         output = replace(logits, name=LOGITS)
         self._unused[output] = self._unused.pop(logits)
         self._cut()
         return self._steps
 
     def take(self, x: Value) -> str:
+        kept = x.name in self._kept
+        self._kept.discard(x.name)
         if x in self._unused:
-            return self._unused.pop(x)
-        self.graph.inputs[x.name] = (x.dtype, [TOKENS, x.width])
+            return self._unused[x] if kept else self._unused.pop(x)
+        self.graph.inputs[self._input(x)] = (x.dtype, [TOKENS, x.width])
         return x.name
+
+    def keep(self, x: Value) -> Value:
+        self._kept.add(x.name)
+        return x
 
     def give(self, name: str, width: int, dtype: torch.dtype) -> Value:
         value = self._new_value(width, dtype)
@@ -51,24 +63,27 @@ class SegmentOps(DenseOps):
 
     def plugin(self, plugin: Plugin, x: Value, *others: Value) -> Value:
         self._cut()
-        y, names = self._new_value(*plugin.output(x.width, x.dtype)), [other.name for other in others]
+        y, (first, *rest) = self._new_value(*plugin.output(x.width, x.dtype)), map(self._input, (x, *others))
+        self._published.add(y.name)
         self._steps.append(
-            RunPlugin(plugin=plugin.name, fields=asdict(plugin), input=x.name, others=names, output=y.port())
+            RunPlugin(plugin=plugin.name, fields=asdict(plugin), input=first, others=rest, output=y.port())
         )
         return y
 
     def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value:
-        made_here = self._unused.get(x)
-        y = self.linear(x, linear)
-        if made_here:  # The one value that is used twice.
-            self._unused[x] = made_here
-        return self.plugin(adapters, y, x)
+        return self.plugin(adapters, self.linear(self.keep(x), linear), x)
 
     def sampled(self, x: Value) -> Value:
         self._cut()
         y = self._new_value(x.width, x.dtype)
-        self._steps.append(SelectRows(input=x.name, output=y.port()))
+        self._published.add(y.name)
+        self._steps.append(SelectRows(input=self._input(x), output=y.port()))
         return y
+
+    def _input(self, x: Value) -> str:
+        if x.name not in self._published:
+            raise ValueError(f"{x.name} is used twice; pass `ops.keep(x)` to all uses but the last")
+        return x.name
 
     def _new_value(self, width: int, dtype: torch.dtype) -> Value:
         return Value(f"value_{next(self._numbers)}", width, dtype)
@@ -77,12 +92,14 @@ class SegmentOps(DenseOps):
         graph = self.graph
         if not graph.nodes:
             return
-        for value, name in self._unused.items():
-            if name in graph.inputs:  # It only passes through, but an output must be some node's.
-                name = graph.node("Identity", name)
+        names: dict[str, Value] = {}
+        for value, name in self._unused.items():  # Each output must be made by a node, and by its own.
+            names[graph.node("Identity", name) if name in graph.inputs or name in names else name] = value
+        for name, value in names.items():
             graph.output(value.name, name, value.dtype, [TOKENS, value.width])
         outputs = [value.port() for value in self._unused]
         self._steps.append(RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=outputs))
         self.graph = next(self._graphs)
+        self._published.update(port.name for port in outputs)
         self._unused.clear()
         self._emit(graph)

@@ -8,8 +8,9 @@ from llmctl.builder.dense import FLOAT, DenseOps
 from llmctl.builder.graph import PLUGIN_DOMAIN, Graph, Value
 from llmctl.runtime.artifact.program import LOGITS, SAMPLE_ROWS, RunPlan
 from llmctl.runtime.backends.tensorrt.plugin import NAMESPACE, VERSION
-from llmctl.runtime.models.decoder import decode
-from llmctl.runtime.models.weights import Model
+from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.lora.ops import with_adapters
+from llmctl.runtime.models.decoder import Model, decode
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.linear import Linear
@@ -21,8 +22,9 @@ class WholeOps(DenseOps):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(Graph("model"), dtype)
 
-    def record(self, model: Model) -> RunPlan:
-        logits, graph = decode(self, model), self.graph
+    def record(self, model: Model, adapted: ModelConfig | None = None) -> RunPlan:
+        """With `adapted`, the model's config, the plans take adapters."""
+        logits, graph = decode(with_adapters(self, adapted) if adapted else self, model), self.graph
         graph.output(LOGITS, logits.name, logits.dtype, [SAMPLES, logits.width])
         output = Value(LOGITS, logits.width, logits.dtype).port()
         return RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=[output])
@@ -35,6 +37,9 @@ class WholeOps(DenseOps):
 
     def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value:
         return self.plugin(adapters, self.linear(x, linear), x)
+
+    def keep(self, x: Value) -> Value:
+        return x
 
     def sampled(self, x: Value) -> Value:
         graph = self.graph

@@ -25,7 +25,6 @@ from llmctl.runtime.artifact.program import Program, RunPlan, Step, max_rows
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.host.machine import RTX
-from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins.user import with_plugins
 
@@ -45,11 +44,11 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
             advance()
 
         model = WeightReader(part, dtype, torch.device("cpu")).model()
-        model = adaptable(model, part.config) if recipe.build.enable_lora else model
+        adapted = part.config if recipe.build.enable_lora else None
         if spec.library == RTX:
-            return SegmentOps(dtype, compile_graph).record(model)
+            return SegmentOps(dtype, compile_graph).record(model, adapted)
         ops = WholeOps(dtype)
-        step = ops.record(model)
+        step = ops.record(model, adapted)
         compile_graph(ops.graph)
         return [step]
 

@@ -108,7 +108,7 @@ def _read_dataset(
 
 def _working_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     """On a CPU float32 is several times faster than 16 bits, so it is used wherever it fits."""
-    parameters = config.num_layers * config.layer_parameters + 2 * config.vocab_size * config.hidden_size
+    parameters = config.block_parameters + 2 * config.vocab_size * config.hidden_size
     if device.type == "cpu" and 6 * parameters < psutil.virtual_memory().available:
         return torch.float32
     return getattr(torch, config.half_dtype)

@@ -100,5 +100,5 @@ def _starts(config: ModelConfig, tokenizer: Tokenizer | None) -> list[list[int]]
 def _batch_size(config: ModelConfig, length: int, device: torch.device) -> int:
     if device.type == "cpu":
         return 32
-    cache_bytes = 4 * config.num_layers * config.num_kv_heads * config.head_dim * length
+    cache_bytes = config.sequence_bytes(length, item_bytes=2)
     return max(1, min(1024, torch.cuda.mem_get_info(device)[0] // (4 * cache_bytes)))

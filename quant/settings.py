@@ -16,7 +16,7 @@ def sample_count(wanted: QuantizationConfig, device: str) -> int:
 
 def group_size(wanted: QuantizationConfig, model: ModelConfig) -> int:
     """ModelOpt exports only whole groups."""
-    widths = sorted({width for width, _ in model.products.values()})
+    widths = sorted({gemm.depth for block in model.block_counts for gemm in block.gemms.values()})
     fitting = [size for size in (128, 64, 32) if not any(width % size for width in widths)]
     if fitting and wanted.group_size in ("auto", *fitting):
         return fitting[0] if wanted.group_size == "auto" else wanted.group_size

@@ -10,7 +10,6 @@ from llmctl.runtime.checkpoint.weight_files import RESCALING_FILE
 from llmctl.runtime.host.files import read_json
 from llmctl.runtime.weights.tensors import open_tensors
 
-FED_BY = {"attention_norm": "qkv", "mlp_norm": "gate_up"}
 CPU = torch.device("cpu")
 
 
@@ -25,8 +24,9 @@ def _moved_into_norms(original: Checkpoint, export: Checkpoint) -> dict[str, tor
     config, both = original.config, [open_tensors(checkpoint, CPU) for checkpoint in (original, export)]
     frames: dict[str, torch.Tensor] = {}
     for layer in range(config.num_layers):
-        for role, product in FED_BY.items():
-            name = f"model.layers.{layer}.{dict(config.norms)[role]}.weight"
+        for norm, block in zip(config.layers[layer].norms, config.layers[layer].blocks, strict=True):
+            product = next(iter(block.gemms))
+            name = f"model.layers.{layer}.{norm}.weight"
             before, after = (
                 each.read(name, (config.hidden_size,)).float() + config.norm_offset for each in both
             )
@@ -44,7 +44,9 @@ def _move_into_up(export: Checkpoint) -> dict[str, torch.Tensor]:
     frames, factors, folded = {}, {}, set()
     for layer in range(config.num_layers):
         up, down = (export.parts(layer, product)[-1].name for product in ("gate_up", "down"))
-        smoothing = stored.read(f"{down}.pre_quant_scale", (config.intermediate_size,)).float()
+        smoothing = stored.read(
+            f"{down}.pre_quant_scale", (config.layers[layer].gemms["down"].depth,)
+        ).float()
         frames[f"{up}.output"], frames[f"{down}.input"] = smoothing.clone(), smoothing.clone()
         factors[f"{up}.weight_scale"], factors[f"{up}.bias"] = smoothing[:, None], smoothing
         folded.add(f"{down}.pre_quant_scale")

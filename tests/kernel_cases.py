@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from llmctl.runtime.executor.sampler import settings_for
-from llmctl.runtime.plugins.paged_attention import AttentionState
+from llmctl.runtime.kernels.attention_args import AttentionState
 from llmctl.runtime.weights.fp8 import FP8, narrow
 from llmctl.runtime.weights.int4 import Int4Linear
 

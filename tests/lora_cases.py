@@ -8,7 +8,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from llmctl.bench.baseline import load_model
 from llmctl.runtime.checkpoint.folder import Checkpoint
-from llmctl.runtime.plugins.lora import Lora, LoraState
+from llmctl.runtime.kernels.lora_args import LoraState
+from llmctl.runtime.plugins.lora import Lora
 from llmctl.runtime.scheduler.request import LoRARequest, SamplingParams
 from llmctl.runtime.weights.fp8 import quantize
 from llmctl.runtime.weights.tensors import open_tensors

@@ -18,7 +18,6 @@ from llmctl.runtime.artifact.program import Program, max_rows
 from llmctl.runtime.backends.tensorrt.backend import TensorRTBackend
 from llmctl.runtime.backends.tensorrt.library import PlanError
 from llmctl.runtime.backends.tensorrt.plans import Plans
-from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.weights import WeightReader
 
 CPU_ALIGNMENT = 64
@@ -160,8 +159,8 @@ class StandInLibrary:
 def record_segments(setup, lora=False):
     graphs = []
     model = WeightReader(setup.checkpoint, setup.dtype, setup.device).model()
-    model = adaptable(model, setup.checkpoint.config) if lora else model
-    return graphs, SegmentOps(setup.dtype, graphs.append).record(model)
+    adapted = setup.checkpoint.config if lora else None
+    return graphs, SegmentOps(setup.dtype, graphs.append).record(model, adapted)
 
 
 def stand_in_backend(setup, folder, monkeypatch, *, pad=False, lora=False):

@@ -31,7 +31,9 @@ from llmctl.runtime.backends.tensorrt.plans import Plans
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.host.machine import RTX, find_gpu
-from llmctl.runtime.models.weights import Layer, Model, WeightReader
+from llmctl.runtime.models.blocks.mlp import Mlp
+from llmctl.runtime.models.decoder import Layer, Model
+from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.weights.fp8 import FP8, quantize
 from llmctl.runtime.weights.linear import Linear
@@ -136,18 +138,24 @@ def random_model(folder: Path, shape: dict[str, int], segments: int = SEGMENTS) 
     model = WeightReader(Checkpoint.open(folder), DTYPE, torch.device("cpu")).model()
 
     def vary(layer: Layer, by: float) -> Layer:
-        linears = {name: getattr(layer, name) for name in ("qkv", "out", "gate_up", "down")}
-        linears["gate_up"] = replace(layer.gate_up, gains=(1.0, by))
-        for name, old in linears.items():
-            linears[name] = replace(old, input_scale=old.input_scale * by, weight_scale=old.weight_scale / by)
-        return replace(layer, **linears)
+        def scaled(old: Linear) -> Linear:
+            return replace(old, input_scale=old.input_scale * by, weight_scale=old.weight_scale / by)
+
+        attention, mlp = layer.mixer, layer.feed_forward
+        return replace(
+            layer,
+            mixer=replace(attention, qkv=scaled(attention.qkv), out=scaled(attention.out)),
+            feed_forward=Mlp(scaled(replace(mlp.gate_up, gains=(1.0, by))), scaled(mlp.down)),
+        )
 
     return replace(model, layers=[vary(layer, 1.1 + index / 7) for index, layer in enumerate(model.layers)])
 
 
 def whole_segments(model: Model, ops: type[SegmentOps]) -> list[Graph]:
     graphs: list[Graph] = []
-    model = replace(model, head=next(iter(model.layers)).out)  # So that variants meet only FP8 products.
+    model = replace(
+        model, head=next(iter(model.layers)).mixer.out
+    )  # So that variants meet only FP8 products.
     ops(DTYPE, graphs.append).record(model)
     return graphs[1:-1]
 
@@ -170,7 +178,7 @@ class Trial:
             torch.randn((rows, model.embedding.shape[1]), generator=generator, device=device).to(DTYPE)
             for _ in range(2)
         )
-        self._x = [quantize(x, layer.out.input_scale) for layer in self._layers]
+        self._x = [quantize(x, layer.mixer.out.input_scale) for layer in self._layers]
         self.calls = []
         for graph, quantized in zip(graphs, self._x, strict=False):
             (first, (dtype, _)), (second, _) = graph.inputs.items()
@@ -195,12 +203,15 @@ class Trial:
         for (layer, following), x, (_, outputs) in zip(
             pairwise(self._layers), self._x, self.calls, strict=False
         ):
-            x, residual = ops.linear(x[:64], here(layer.out)), self._residual[:64]
-            x, residual = ops.add_norm(x, residual, here(layer.mlp_norm), layer.gate_up.input_scale)
-            x = ops.linear(ops.gated_linear(x, here(layer.gate_up), layer.down.input_scale), here(layer.down))
-            x, residual = ops.add_norm(x, residual, here(following.attention_norm), following.qkv.input_scale)
+            mlp = layer.feed_forward
+            x, residual = ops.linear(x[:64], here(layer.mixer.out)), self._residual[:64]
+            x, residual = ops.add_norm(x, residual, here(layer.feed_forward_norm), mlp.gate_up.input_scale)
+            x = ops.linear(ops.gated_linear(x, here(mlp.gate_up), mlp.down.input_scale), here(mlp.down))
+            x, residual = ops.add_norm(
+                x, residual, here(following.mixer_norm), following.mixer.qkv.input_scale
+            )
             for got, want in zip(
-                outputs.values(), (residual, ops.linear(x, here(following.qkv))), strict=True
+                outputs.values(), (residual, ops.linear(x, here(following.mixer.qkv))), strict=True
             ):
                 errors.append((got[:64].float() - want.float()).norm() / want.float().norm())
         return torch.stack(errors).max().item()

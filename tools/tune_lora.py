@@ -17,10 +17,11 @@ import torch
 from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.backends.plain_ops import swiglu
 from llmctl.runtime.kernels.lora import Gate
+from llmctl.runtime.kernels.lora_args import SPLIT_ROWS, LoraState
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.tuning import FEW_ROWS, AdaptedTiles, LinearTiles, ShrinkTiles, adapted_tiles
-from llmctl.runtime.plugins.lora import SPLIT_ROWS, Lora, LoraState
+from llmctl.runtime.plugins.lora import Lora
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from tests.kernel_cases import attention_case, poisoned_output, relative_error

@@ -8,8 +8,9 @@ from llmctl.runtime.kernels.common import new_rows
 from llmctl.runtime.kernels.gemms import GPU_GEMMS
 from llmctl.runtime.kernels.gemms.base import GpuGemm
 from llmctl.runtime.kernels.lora import Gate, lora
+from llmctl.runtime.kernels.lora_args import LoraState
 from llmctl.runtime.plugins.base import Plugin
-from llmctl.runtime.plugins.lora import Lora, LoraState
+from llmctl.runtime.plugins.lora import Lora
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.linear import Linear
 
@@ -31,9 +32,9 @@ class GpuOps(PlainOps):
         fused = self._gemm(gate_up).gated(x, gate_up, scale)
         return super().gated_linear(x, gate_up, scale) if fused is None else fused
 
-    def plugin(self, plugin: Plugin, x: torch.Tensor) -> torch.Tensor:
+    def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         width, dtype = plugin.output(x.shape[1], x.dtype)
-        return plugin(x, self.state, new_rows(x, width, dtype) if dtype == FP8 else None)
+        return plugin(x, self.state, new_rows(x, width, dtype) if dtype == FP8 else None, others)
 
     def adapted_linear(self, x: torch.Tensor, linear: Linear, adapters: Plugin) -> torch.Tensor:
         return self._adapted(x, linear, adapters, self.dtype, None)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.models.weights import Norm
+from llmctl.runtime.models.ops import Norm
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.weights.fp8 import narrow, scaled
 from llmctl.runtime.weights.linear import Linear
@@ -57,8 +57,11 @@ class PlainOps:
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
         return self.gate(self.linear(x, gate_up), gate_up, scale)
 
-    def plugin(self, plugin: Plugin, x: torch.Tensor) -> torch.Tensor:
-        return plugin(x, self.state)
+    def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        return plugin(x, self.state, None, others)
+
+    def keep(self, x: torch.Tensor) -> torch.Tensor:
+        return x
 
     def adapted_linear(self, x: torch.Tensor, linear: Linear, adapters: Plugin) -> torch.Tensor:
         y = self.linear(x, linear)

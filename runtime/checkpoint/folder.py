@@ -1,18 +1,16 @@
 """What a checkpoint folder holds, read without importing torch."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.formats.base import Storage
 from llmctl.runtime.checkpoint.quant_config import declared_formats
-from llmctl.runtime.checkpoint.shard import SUMMED, Shard
+from llmctl.runtime.checkpoint.shard import Shard
 from llmctl.runtime.checkpoint.weight_files import find_weight_files
 from llmctl.runtime.host.files import read_json
-
-if TYPE_CHECKING:
-    from llmctl.runtime.plugins.base import Plugin
 
 RANDOM_WEIGHTS = "random_weights.json"
 """Holds `{"seed": N}` in a checkpoint whose weights are drawn at load time."""
@@ -32,6 +30,14 @@ class Part(NamedTuple):
         return cls(name, (rows, columns), slice(0, rows), slice(0, columns))
 
 
+class PlacedPlugin(NamedTuple):
+    """A user's plugin, and the layer on whose feed-forward's output it runs."""
+
+    layer: int
+    name: str
+    fields: dict[str, int | float]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
@@ -41,8 +47,7 @@ class Checkpoint:
     kv_cache: str
     """`none` or `fp8`."""
     random_seed: int | None
-    plugins: tuple[tuple[int, "Plugin"], ...] = ()
-    """A user's plugins, each with the layer on whose MLP output it runs."""
+    plugins: tuple[PlacedPlugin, ...] = ()
     shard: Shard | None = None
     """The part that one of several ranks holds. `config` then has that rank's heads and widths."""
     storage: Storage | None = None
@@ -72,19 +77,20 @@ class Checkpoint:
         """What each rank holds. A single one has nothing to exchange."""
         return [self.for_rank(rank, size) for rank in range(size)] if size > 1 else [self]
 
-    def parts(self, layer: int, product: str) -> list[Part]:
-        """The projections that one of `config.products` stacks."""
-        width, sizes = self.whole_config.products[product]
-        parts = [Part.whole(f"model.layers.{layer}.{name}", size, width) for name, size in sizes.items()]
-        if self.shard is None:
-            return parts
-        own_width, own_sizes = self.config.products[product]
-        if product in SUMMED:
-            return [part._replace(columns=self.shard.block(own_width, width)) for part in parts]
-        return [
-            part._replace(rows=self.shard.block(own, part.shape[0]))
-            for part, own in zip(parts, own_sizes.values(), strict=True)
-        ]
+    def share(self, own: int, whole: int) -> slice:
+        """This rank's `own` of `whole` places."""
+        return self.shard.block(own, whole) if self.shard else slice(0, whole)
+
+    def parts(self, layer: int, key: str) -> list[Part]:
+        """This rank's block of each projection that one of a layer's `gemms` stacks."""
+        whole, own = (config.layers[layer].gemms[key] for config in (self.whole_config, self.config))
+        parts, columns, starts = [], self.share(own.depth, whole.depth), Counter[str]()
+        for (name, width), (_, own_width) in zip(whole.projections, own.projections, strict=True):
+            share, shape = self.share(own_width, width), (whole.widths[name], whole.depth)
+            rows = slice(starts[name] + share.start, starts[name] + share.stop)
+            parts.append(Part(f"model.layers.{layer}.{name}", shape, rows, columns))
+            starts[name] += width
+        return parts
 
     def vocabulary_part(self, name: str) -> Part:
         """The embedding or the head."""

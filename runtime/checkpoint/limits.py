@@ -6,6 +6,7 @@ from llmctl.recipes.build_options import BuildConfig
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.host.integers import cdiv
 
 
 @dataclass(frozen=True)
@@ -48,4 +49,4 @@ class Limits:
         return min(512, self.max_num_tokens)
 
     def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.tokens_per_block)
+        return cdiv(num_tokens, self.tokens_per_block)

@@ -1,25 +1,21 @@
 """Launches the paged attention plugin's kernels."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from triton import next_power_of_2
 
 from llmctl.runtime.kernels import tuning
+from llmctl.runtime.kernels.attention_args import AttentionParams, AttentionState
 from llmctl.runtime.kernels.common import chained
 from llmctl.runtime.kernels.decode_attention import decode_attention_kernel, merge_attention_kernel
 from llmctl.runtime.kernels.prefill_attention import prefill_attention_kernel
 from llmctl.runtime.kernels.rope_cache import rope_cache_kernel
 from llmctl.runtime.weights.fp8 import FP8
 
-if TYPE_CHECKING:
-    from llmctl.runtime.plugins.paged_attention import AttentionState, PagedAttention
 
-
-def paged_attention(
-    op: "PagedAttention", out: torch.Tensor, qkv: torch.Tensor, step: "AttentionState"
-) -> None:
+def paged_attention(op: AttentionParams, out: torch.Tensor, qkv: torch.Tensor, step: AttentionState) -> None:
     rotate_and_cache(op, qkv, step)
     if len(step.decodes):
         attend_decodes(
@@ -33,7 +29,7 @@ def paged_attention(
         attend_spans(op, out, qkv, step, tuning.prefill_tiles(qkv.device, qkv.dtype, op.head_dim))
 
 
-def rotate_and_cache(op: "PagedAttention", qkv: torch.Tensor, step: "AttentionState") -> None:
+def rotate_and_cache(op: AttentionParams, qkv: torch.Tensor, step: AttentionState) -> None:
     k_scale, v_scale = op.cache_scales(step.cache)
     rope_cache_kernel[(len(qkv),)](
         qkv, step.cache, step.rope, step.positions, step.slots, step.qk_norm, len(step.decodes),
@@ -43,10 +39,10 @@ def rotate_and_cache(op: "PagedAttention", qkv: torch.Tensor, step: "AttentionSt
 
 
 def attend_decodes(
-    op: "PagedAttention",
+    op: AttentionParams,
     out: torch.Tensor,
     qkv: torch.Tensor,
-    step: "AttentionState",
+    step: AttentionState,
     tiles: tuning.DecodeTiles,
 ) -> None:
     shape, count = _shape(op, step), len(step.decodes)
@@ -68,10 +64,10 @@ def attend_decodes(
 
 
 def attend_spans(
-    op: "PagedAttention",
+    op: AttentionParams,
     out: torch.Tensor,
     qkv: torch.Tensor,
-    step: "AttentionState",
+    step: AttentionState,
     tiles: tuning.PrefillTiles,
 ) -> None:
     """No span may be longer than `tiles.rows` over the number of query heads that share a KV head."""
@@ -84,7 +80,7 @@ def attend_spans(
     )  # fmt: skip
 
 
-def _shape(op: "PagedAttention", step: "AttentionState") -> dict[str, Any]:
+def _shape(op: AttentionParams, step: AttentionState) -> dict[str, Any]:
     return {
         "HEADS": op.num_heads,
         "KV_HEADS": op.num_kv_heads,
@@ -95,11 +91,11 @@ def _shape(op: "PagedAttention", step: "AttentionState") -> dict[str, Any]:
     }
 
 
-def _window(step: "AttentionState") -> dict[str, Any]:
+def _window(step: AttentionState) -> dict[str, Any]:
     return dict(zip(("WINDOW", "SINKS"), step.window.tolist(), strict=True))
 
 
-def _scales(op: "PagedAttention", step: "AttentionState") -> tuple[float, float]:
+def _scales(op: AttentionParams, step: AttentionState) -> tuple[float, float]:
     """What turns raw scores into base-2 exponents, and raw weighted values into the output."""
     k_scale, v_scale = op.cache_scales(step.cache)
     return k_scale * math.log2(math.e) / math.sqrt(op.head_dim), v_scale / (op.output_scale or 1)

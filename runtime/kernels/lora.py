@@ -1,6 +1,6 @@
 """LoRA for a batch of mixed adapters, with no sorting: all adapters' columns, masked to each row's own."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,10 +8,8 @@ import triton.language as tl
 
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow
+from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
 from llmctl.runtime.kernels.tuning import FEW_ROWS, ShrinkTiles, shrink_tiles
-
-if TYPE_CHECKING:
-    from llmctl.runtime.plugins.lora import Lora, LoraState
 
 
 class Gate(NamedTuple):
@@ -153,8 +151,8 @@ def add_term(
     return tl.dot(total.to(b.dtype), b, acc, input_precision="ieee")
 
 
-def shrink(op: "Lora", width: int, step: "LoraState", tiles: ShrinkTiles) -> int:
-    """Fill the workspace for a product of this width, and return in how many shares each sum is."""
+def shrink(op: LoraParams, width: int, step: LoraState, tiles: ShrinkTiles) -> int:
+    """Fill the workspace for a GEMM of this width, and return in how many shares each sum is."""
     (count, depth), parts, total = step.source.shape, len(op.widths(width)), len(step.columns)
     share = triton.cdiv(depth, tiles.step * tiles.splits) * tiles.step
     splits = triton.cdiv(depth, share)
@@ -170,8 +168,10 @@ def shrink(op: "Lora", width: int, step: "LoraState", tiles: ShrinkTiles) -> int
     return splits
 
 
-def lora(op: "Lora", out: torch.Tensor, y: torch.Tensor, step: "LoraState", gate: Gate | None = None) -> None:
-    """Add the adapters' terms to `y`, the output of any product."""
+def lora(
+    op: LoraParams, out: torch.Tensor, y: torch.Tensor, step: LoraState, gate: Gate | None = None
+) -> None:
+    """Add the adapters' terms to `y`, the output of any GEMM."""
     (count, depth), widths, total = step.source.shape, op.widths(y.shape[1]), len(step.columns)
     splits = shrink(op, y.shape[1], step, shrink_tiles(count, depth, step.pool.dtype))
     if step.pool.dtype == torch.float32:

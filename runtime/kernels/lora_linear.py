@@ -1,6 +1,4 @@
-"""An FP8 product that adds the adapters' terms to its own tiles, and runs while their sums are computed."""
-
-from typing import TYPE_CHECKING
+"""An FP8 GEMM that adds the adapters' terms to its own tiles, and runs while their sums are computed."""
 
 import torch
 import triton
@@ -11,10 +9,8 @@ from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
 from llmctl.runtime.kernels.linear import operands
 from llmctl.runtime.kernels.lora import Gate, add_term, columns_in_use, load_factors, shrink
+from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
 from llmctl.runtime.kernels.tuning import AdaptedTiles
-
-if TYPE_CHECKING:
-    from llmctl.runtime.plugins.lora import Lora, LoraState
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -28,7 +24,7 @@ def lora_linear_kernel(
     """It must follow the shrink kernel, which lets it start only once `x` is ready."""
     OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     ACROSS: tl.constexpr = WIDTH // OUTPUTS
-    if CHAINED and not GATED:  # A gated product fills the GPU, and the next would crowd into the gaps.
+    if CHAINED and not GATED:  # A gated GEMM fills the GPU, and the next would crowd into the gaps.
         gdc_launch_dependents()
     top, tile = tl.program_id(0) // (BAND * ACROSS) * BAND, tl.program_id(0) % (BAND * ACROSS)
     height = tl.minimum(tl.cdiv(count, ROWS) - top, BAND)
@@ -67,10 +63,10 @@ def lora_linear_kernel(
 
 
 def lora_linear(
-    op: "Lora",
+    op: LoraParams,
     weight: torch.Tensor,
     scale: float,
-    step: "LoraState",
+    step: LoraState,
     dtype: torch.dtype,
     settings: AdaptedTiles,
     gate: Gate | None = None,

@@ -38,12 +38,12 @@ class Adapter:
 
 def projections(checkpoint: Checkpoint) -> dict[str, tuple[int, int]]:
     """The `[out, in]` shape of everything that an adapter may change."""
-    config = checkpoint.config
     return {
         part.name: part.shape
-        for layer in range(config.num_layers)
-        for product in config.products
-        for part in checkpoint.parts(layer, product)
+        for index, layer in enumerate(checkpoint.config.layers)
+        for key, gemm in layer.gemms.items()
+        if gemm.adaptable
+        for part in checkpoint.parts(index, key)
     }
 
 

@@ -1,1 +1,1 @@
-"""The decoder, and the mapping of each model family onto it."""
+"""The decoder and its blocks, written once for every back end."""

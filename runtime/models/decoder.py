@@ -1,79 +1,63 @@
-"""The decoder, written once. A back end supplies the operations, and with them the type of a value."""
+"""The decoder: the residual stream, and the norms and collectives around each layer's two blocks."""
 
-from typing import Protocol, TypeVar
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 
-from llmctl.runtime.models.weights import Layer, Model, Norm
+from llmctl.runtime.models.blocks.base import Block, Mixer
+from llmctl.runtime.models.ops import Norm, Ops, Value
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.weights.linear import Linear
 
-Value = TypeVar("Value")
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    mixer_norm: Norm
+    mixer: Mixer
+    feed_forward_norm: Norm
+    feed_forward: Block
+    mixer_output_norm: Norm | None = None
+    feed_forward_output_norm: Norm | None = None
+    extras: tuple[Plugin, ...] = ()
+    """Run in turn on the feed-forward's output."""
 
 
-class Ops(Protocol[Value]):
-    """Operations on packed `[tokens, width]` values.
-
-    An operation that feeds a product is given that product's `input_scale` as `scale`. If there is one it
-    returns FP8, so that quantizing never costs a pass of its own.
-    """
-
-    def embed(self, table: torch.Tensor) -> Value:
-        """The rows of `table` that the step's `token_ids` name."""
-
-    def add_norm(
-        self, x: Value | None, residual: Value, norm: Norm, scale: float | None
-    ) -> tuple[Value, Value]:
-        """The RMS norm of `x + residual`, and that sum. `residual` may be overwritten."""
-
-    def linear(self, x: Value, linear: Linear) -> Value:
-        """The product, without its gains."""
-
-    def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
-        """`activation(gate) * up` of the product's two halves, each times its gain."""
-
-    def plugin(self, plugin: Plugin, x: Value) -> Value: ...
-
-    def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value:
-        """The product, to which a plugin that also reads `x` has added."""
-
-    def adapted_gated_linear(
-        self, x: Value, gate_up: Linear, adapters: Plugin, scale: float | None
-    ) -> Value: ...
-
-    def sampled(self, x: Value) -> Value:
-        """The rows that the step's `sample_rows` name."""
+@dataclass(frozen=True, eq=False)
+class Model:
+    num_layers: int
+    embedding: torch.Tensor
+    layers: Iterable[Layer]
+    final_norm: Norm
+    head: Linear
+    embedding_gain: Plugin | None = None
+    all_reduce: Plugin | None = None
+    """Sums the ranks' embeddings, and their outputs of each block."""
 
 
 def decode(ops: Ops[Value], model: Model) -> Value:
     """The logits of the step's sampled rows."""
-    x, residual = None, ops.embed(model.embedding)
-    if model.all_reduce:
-        residual = ops.plugin(model.all_reduce, residual)
+    x, residual = None, _through(ops, ops.embed(model.embedding), model.all_reduce, model.embedding_gain)
     for depth, layer in enumerate(model.layers, start=1):
-        x, residual = ops.add_norm(x, residual, layer.attention_norm, layer.qkv.input_scale)
-        x = ops.plugin(layer.attention, _product(ops, x, layer, "qkv"))
-        if depth == model.num_layers:  # With the last keys and values cached, the other rows are done.
+        x, residual = ops.add_norm(x, residual, layer.mixer_norm, layer.mixer.input_scale)
+        x = layer.mixer.forward(ops, x)
+        if depth == model.num_layers:  # The last mixer has stored what it keeps, so the other rows are done.
             x, residual = ops.sampled(x), ops.sampled(residual)
-        x = _finished(ops, _product(ops, x, layer, "out"), layer, layer.out_norm)
-        x, residual = ops.add_norm(x, residual, layer.mlp_norm, layer.gate_up.input_scale)
-        if layer.adapters:
-            x = ops.adapted_gated_linear(x, layer.gate_up, layer.adapters["gate_up"], layer.down.input_scale)
-        else:
-            x = ops.gated_linear(x, layer.gate_up, layer.down.input_scale)
-        x = _finished(ops, _product(ops, x, layer, "down"), layer, layer.down_norm)
-        for plugin in layer.extras:
-            x = ops.plugin(plugin, x)
+        x = _finished(ops, layer.mixer.project(ops, x), model, layer.mixer_output_norm)
+        x, residual = ops.add_norm(x, residual, layer.feed_forward_norm, layer.feed_forward.input_scale)
+        x = _finished(ops, layer.feed_forward.forward(ops, x), model, layer.feed_forward_output_norm)
+        x = _through(ops, x, *layer.extras)
     x, _ = ops.add_norm(x, residual, model.final_norm, model.head.input_scale)
     return ops.linear(x, model.head)
 
 
-def _product(ops: Ops[Value], x: Value, layer: Layer, name: str) -> Value:
-    linear = getattr(layer, name)
-    return ops.adapted_linear(x, linear, layer.adapters[name]) if layer.adapters else ops.linear(x, linear)
+def _through(ops: Ops[Value], x: Value, *plugins: Plugin | None) -> Value:
+    for plugin in filter(None, plugins):
+        x = ops.plugin(plugin, x)
+    return x
 
 
-def _finished(ops: Ops[Value], x: Value, layer: Layer, norm: Norm | None) -> Value:
-    """A product's output, ready to join the residual stream."""
-    x = ops.plugin(layer.all_reduce, x) if layer.all_reduce else x
+def _finished(ops: Ops[Value], x: Value, model: Model, norm: Norm | None) -> Value:
+    """A block's output, ready to join the residual stream."""
+    x = _through(ops, x, model.all_reduce)
     return ops.add_norm(None, x, norm, None)[0] if norm else x

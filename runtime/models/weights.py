@@ -1,76 +1,57 @@
-"""A checkpoint's tensors, gathered into the pieces that the decoder is written over."""
+"""Reading a checkpoint into the pieces that the decoder is written over."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from typing import cast
 
 import torch
 
-from llmctl.runtime.checkpoint.folder import Checkpoint, Part
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.shard import ALIGNMENT
 from llmctl.runtime.host.team import require_alive
+from llmctl.runtime.models.blocks import BLOCKS
+from llmctl.runtime.models.blocks.base import Mixer
+from llmctl.runtime.models.decoder import Layer, Model
+from llmctl.runtime.models.ops import Norm
+from llmctl.runtime.models.reader import LayerReader
 from llmctl.runtime.plugins.all_reduce import AllReduce
-from llmctl.runtime.plugins.base import Plugin
-from llmctl.runtime.plugins.paged_attention import PagedAttention
+from llmctl.runtime.plugins.base import PLUGINS, Plugin
+from llmctl.runtime.plugins.rescale import Rescale
 from llmctl.runtime.weights.linear import Linear
 from llmctl.runtime.weights.reading import read_linear
 from llmctl.runtime.weights.tensors import open_tensors
 
 
-@dataclass(frozen=True, eq=False)
-class Norm:
-    name: str
-    weight: torch.Tensor
-    """Float32."""
-    eps: float
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    attention_norm: Norm
-    qkv: Linear
-    attention: PagedAttention
-    out: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
-    out_norm: Norm | None = None
-    down_norm: Norm | None = None
-    extras: tuple[Plugin, ...] = ()
-    adapters: Mapping[str, Plugin] = field(default_factory=dict)
-    """By product."""
-    all_reduce: Plugin | None = None
-    """Sums the ranks' outputs of `out` and of `down`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Model:
-    num_layers: int
-    embedding: torch.Tensor
-    layers: Iterable[Layer]
-    final_norm: Norm
-    head: Linear
-    all_reduce: Plugin | None = None
-    """Sums the ranks' embeddings."""
-
-
 class WeightReader:
-    """Reads a checkpoint piece by piece, with unquantized tensors in `dtype`."""
+    """Reads a checkpoint piece by piece, with unquantized tensors in `dtype`.
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
-        self._checkpoint, self._config, self._dtype = checkpoint, checkpoint.config, dtype
+    `prepare` may change each GEMM's weights as they are read, before the next ones take memory.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        device: torch.device,
+        prepare: Callable[[Linear], Linear] = lambda linear: linear,
+    ) -> None:
+        self._checkpoint, self._config = checkpoint, checkpoint.config
+        self._dtype, self._device, self._prepare = dtype, device, prepare
         self._tensors = open_tensors(checkpoint, device)
-        self._all_reduce = AllReduce() if checkpoint.shard else None
 
     def model(self) -> Model:
         """The whole model. Its `layers` are read as they are iterated, once."""
         config, embedding = self._config, self.embedding()
-        if config.tied_embeddings:
-            head = Linear("lm_head", embedding)
-        else:
-            head = self._linear("lm_head", [self._checkpoint.vocabulary_part("lm_head")], biased=False)
-        norm = self._norm("model.norm")
-        return Model(config.num_layers, embedding, self._layers(), norm, head, self._all_reduce)
+        gain = config.embedding_scale / config.stream_scale
+        return Model(
+            num_layers=config.num_layers,
+            embedding=embedding,
+            layers=map(self._layer, range(config.num_layers)),
+            final_norm=self._norm("model.norm", config.stream_scale, config.logit_scale),
+            head=self._prepare(Linear("lm_head", embedding) if config.tied_embeddings else self._head()),
+            embedding_gain=Rescale(gain) if gain != 1 else None,
+            all_reduce=AllReduce() if self._checkpoint.shard else None,
+        )
 
     def embedding(self) -> torch.Tensor:
         """A rank's rows are followed by zeros, which stand for the other ranks' tokens."""
@@ -80,65 +61,38 @@ class WeightReader:
             return table
         return torch.cat([table, table.new_zeros((ALIGNMENT - len(table) % ALIGNMENT, table.shape[1]))])
 
-    def constants(self) -> dict[str, torch.Tensor]:
-        """The weights that plugins read, by the names in their `state`."""
-        constants = {}
-        for index in range(self._config.num_layers if self._config.qk_norm else 0):
-            names = (f"model.layers.{index}.self_attn.{part}_norm.weight" for part in "qk")
-            weights = [self._tensors.read(name, (self._config.head_dim,)) for name in names]
-            both = torch.stack(weights).float() + self._config.norm_offset
-            both[0] *= self._config.query_gain
-            constants[f"qk_norm.{index}"] = both
+    def constants(self, max_seq_len: int) -> dict[str, torch.Tensor]:
+        """The tensors that the blocks' plugins read, by the names in their `state`."""
+        rope_table = cache(lambda rope: torch.from_numpy(rope.table(max_seq_len)).to(self._device))
+        constants: dict[str, torch.Tensor] = {}
+        for index, layer in enumerate(self._config.layers):
+            for spec in layer.blocks:
+                constants |= BLOCKS[type(spec)].constants(spec, self._reader(index), rope_table)
         return constants
 
-    def _layers(self) -> Iterator[Layer]:
-        return map(self._layer, range(self._config.num_layers))
-
-    def _layer(self, index: int) -> Layer:
+    def _reader(self, index: int) -> LayerReader:
         if self._checkpoint.shard:
             require_alive()
-        config, prefix = self._config, f"model.layers.{index}"
-        parts = {name: self._checkpoint.parts(index, name) for name in config.products}
-        linears = {
-            name: self._linear(f"{prefix}.{name}", parts[name], biased=name in config.biased)
-            for name in parts
-        }
-        q_gain, k_gain, v_gain = linears["qkv"].gains
-        attention = PagedAttention(
-            layer=index,
-            num_heads=config.num_heads,
-            num_kv_heads=config.num_kv_heads,
-            head_dim=config.head_dim,
-            qk_norm_eps=config.norm_eps if config.qk_norm else 0.0,
-            q_gain=q_gain,
-            k_gain=k_gain,
-            v_gain=v_gain,
-            k_scale=self._cache_scale(prefix, "k"),
-            v_scale=self._cache_scale(prefix, "v"),
-            output_scale=linears["out"].input_scale or 0.0,
-        )
-        linears["gate_up"] = replace(linears["gate_up"], gelu=config.gelu)
-        norms = {role: self._norm(f"{prefix}.{name}", role) for role, name in config.norms}
-        extras = tuple(plugin for layer, plugin in self._checkpoint.plugins if layer == index)
-        pieces: dict[str, Any] = {**norms, **linears}
-        return Layer(attention=attention, extras=extras, all_reduce=self._all_reduce, **pieces)
+        return LayerReader(self._checkpoint, self._tensors, index, self._dtype, self._device, self._prepare)
 
-    def _norm(self, name: str, role: str = "final_norm") -> Norm:
-        """A model that scales its embeddings is run with the whole residual stream divided by that scale.
+    def _head(self) -> Linear:
+        parts = [self._checkpoint.vocabulary_part("lm_head")]
+        return read_linear(self._checkpoint, self._tensors, "lm_head", parts, self._dtype, biased=False)
 
-        So norms that write to the stream divide their weights by it, and the others their epsilon.
-        """
+    def _layer(self, index: int) -> Layer:
+        config, spec, reader = self._config, self._config.layers[index], self._reader(index)
+        mixer, feed_forward = (BLOCKS[type(block)].read(block, reader) for block in spec.blocks)
+        first, second = (self._norm(reader.full_name(name), config.stream_scale, 1.0) for name in spec.norms)
+        gain = config.residual_scale / config.stream_scale
+        after = [self._norm(reader.full_name(name), 1.0, gain) for name in spec.output_norms or ()]
+        return Layer(first, cast(Mixer, mixer), second, feed_forward, *after, extras=self._extras(index))
+
+    def _norm(self, name: str, divisor: float, gain: float) -> Norm:
+        """A norm whose input comes divided by `divisor`, and whose output is multiplied by `gain`."""
         config = self._config
         weight = self._tensors.read(f"{name}.weight", (config.hidden_size,)).float() + config.norm_offset
-        if role in ("out_norm", "down_norm"):
-            return Norm(name, weight / config.embedding_scale, config.norm_eps)
-        return Norm(name, weight, config.norm_eps / config.embedding_scale**2)
+        return Norm(name, weight * gain, config.norm_eps / divisor**2)
 
-    def _cache_scale(self, layer: str, kind: str) -> float:
-        """ModelOpt keeps it with the projection, and compressed-tensors with the attention."""
-        names = (f"{layer}.self_attn.{place}{kind}_scale" for place in (f"{kind}_proj.", ""))
-        name = next((name for name in names if name in self._tensors), None)
-        return self._tensors.scale(name) if name and self._checkpoint.kv_cache == "fp8" else 1.0
-
-    def _linear(self, name: str, parts: list[Part], *, biased: bool) -> Linear:
-        return read_linear(self._checkpoint, self._tensors, name, parts, self._dtype, biased=biased)
+    def _extras(self, index: int) -> tuple[Plugin, ...]:
+        placed = [each for each in self._checkpoint.plugins if each.layer == index]
+        return tuple(PLUGINS[each.name](**each.fields) for each in placed)

@@ -24,7 +24,8 @@ class Plugin(ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        PLUGINS[cls.name] = cls
+        if "name" in vars(cls):
+            PLUGINS[cls.name] = cls
 
     @property
     def state(self) -> tuple[str, ...]:
@@ -57,3 +58,10 @@ class Plugin(ABC):
         run = self.kernel if x.is_cuda else self.reference
         run(out, x, *others, *(state[name] for name in self.state))
         return out
+
+
+@dataclass(frozen=True)
+class LayerPlugin(Plugin):
+    """A plugin whose `state` names tensors of one layer."""
+
+    layer: int

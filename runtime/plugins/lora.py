@@ -1,48 +1,22 @@
-"""LoRA: each row of a product's output gains the term of its own adapter."""
+"""LoRA: each row of a GEMM's output gains the term of its own adapter."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
-from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
+from llmctl.runtime.plugins.base import LayerPlugin
 from llmctl.runtime.weights.fp8 import widen
-
-MAX_PARTS = 3
-SPLIT_ROWS = 4096
-"""The workspace has at least this many rows, for the partial sums of a small batch."""
-
-
-class LoraState(NamedTuple):
-    source: torch.Tensor
-    """`[tokens, in]`: the product's input."""
-    pool: torch.Tensor
-    """`[rows, length]`: this layer's rows."""
-    owners: torch.Tensor
-    """`[tokens]`: each row's adapter. 0 is none."""
-    columns: torch.Tensor
-    """`[columns, 2]`: a row of the pool, and its adapter. Those in use come first, and the rest are 0."""
-    workspace: torch.Tensor
 
 
 @dataclass(frozen=True)
-class Lora(Plugin):
-    """Takes the output of a product of up to three parts, then its input."""
+class Lora(LoraParams, LayerPlugin):
+    """Takes the output of a GEMM of up to three parts, then its input."""
 
     name = "lora"
     in_place = True
 
-    layer: int
-    offset: int
-    """Where the product starts in a row of the pool."""
-    first_width: int
-    second_width: int
-    """The third part has the rest."""
-    first_scale: float
-    """Undoes the input's FP8 scale, and the gain that the part's output has yet to get."""
-    second_scale: float
-    third_scale: float
     sampled: int = 0
     """Whether its rows are the step's `sample_rows`."""
 
@@ -50,14 +24,6 @@ class Lora(Plugin):
     def state(self) -> tuple[str, ...]:
         owners = "sampled_owners" if self.sampled else "owners"
         return f"adapters.{self.layer}", owners, "adapter_columns", "adapter_workspace"
-
-    def widths(self, total: int) -> list[int]:
-        widths = self.first_width, self.second_width, total - self.first_width - self.second_width
-        return [width for width in widths if width]
-
-    @property
-    def scales(self) -> tuple[float, float, float]:
-        return self.first_scale, self.second_scale, self.third_scale
 
     def __call__(
         self,

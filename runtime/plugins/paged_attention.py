@@ -1,64 +1,20 @@
-"""Paged attention: RoPE, the cache write, and causal attention over the cache."""
+"""Paged attention: RoPE, the write to the KV cache, and causal attention over it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.kernels.attention_args import AttentionParams, AttentionState
+from llmctl.runtime.plugins.base import LayerPlugin
 from llmctl.runtime.weights.fp8 import FP8, narrow, scaled, widen
 
 
-class AttentionState(NamedTuple):
-    """What attention reads besides its input. Index tensors are int32.
-
-    A step's rows start with its decodes, one row a sequence. Chunks of several rows follow, cut into spans.
-    """
-
-    cache: torch.Tensor
-    """`[blocks, kv_heads, 2, tokens_per_block, head_dim]`: keys, then values. Written in place."""
-    window: torch.Tensor
-    """On the host: how many tokens back a token sees (0 is all), and how many first tokens it sees too."""
-    rope: torch.Tensor
-    """`[positions, head_dim]`, float32: cosines, then sines."""
-    slots: torch.Tensor
-    """`[tokens]`: where each row is cached, as `block * tokens_per_block + offset`."""
-    decodes: torch.Tensor
-    """`[decodes]`: where each one's table starts in `blocks`."""
-    spans: torch.Tensor
-    """`[spans, 4]`: first row, number of rows, first row of the span's chunk, start of its table."""
-    positions: torch.Tensor
-    """`[tokens]`: each row's place in its sequence."""
-    trees: torch.Tensor
-    """`[tokens, 2]`, or empty: a row does not see its chunk's rows from the first number up to the second."""
-    blocks: torch.Tensor
-    """The sequences' block tables, one after another."""
-    workspace: torch.Tensor
-    """Float32 scratch memory for the kernel."""
-    qk_norm: torch.Tensor | None = None
-    """`[2, head_dim]`, float32: the weights of the norms of queries and keys."""
-
-
 @dataclass(frozen=True)
-class PagedAttention(Plugin):
-    """Takes the fused `[tokens, (heads + 2 * kv_heads) * head_dim]` product. Zero turns a field off."""
+class PagedAttention(AttentionParams, LayerPlugin):
+    """Takes the fused `[tokens, (heads + 2 * kv_heads) * head_dim]` output of a GEMM."""
 
     name = "paged_attention"
-
-    layer: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    qk_norm_eps: float = 0.0
-    q_gain: float = 1.0
-    k_gain: float = 1.0
-    v_gain: float = 1.0
-    k_scale: float = 1.0
-    """With `v_scale`, what an FP8 cache's entries are multiples of. Other caches ignore both."""
-    v_scale: float = 1.0
-    output_scale: float = 0.0
-    """Write the output as FP8 multiples of this."""
 
     @property
     def state(self) -> tuple[str, ...]:
@@ -68,9 +24,6 @@ class PagedAttention(Plugin):
 
     def output(self, width: int, dtype: torch.dtype) -> tuple[int, torch.dtype]:
         return self.num_heads * self.head_dim, FP8 if self.output_scale else dtype
-
-    def cache_scales(self, cache: torch.Tensor) -> tuple[float, float]:
-        return (self.k_scale, self.v_scale) if cache.dtype == FP8 else (1.0, 1.0)
 
     def kernel(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
         from llmctl.runtime.kernels.attention import paged_attention

@@ -8,7 +8,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_type_hints
 
@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from llmctl.recipes.build_options import PluginUse
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.folder import Checkpoint, PlacedPlugin
 from llmctl.runtime.host.store import file_digest
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def plugin_files() -> dict[Path, str]:
 
 
 def with_plugins(checkpoint: Checkpoint, uses: Sequence[PluginUse]) -> Checkpoint:
-    """The checkpoint, with each plugin placed after the MLP of its layers."""
+    """The checkpoint, with each plugin placed after the feed-forward of its layers."""
     if not uses:
         return checkpoint
     for path, digest in plugin_files().items():
@@ -48,7 +48,7 @@ def with_plugins(checkpoint: Checkpoint, uses: Sequence[PluginUse]) -> Checkpoin
                 raise InputError(
                     f"build.plugins: {use.name} is put in layer {layer}, but the last is {count - 1}"
                 )
-            placed.append((layer, plugin))
+            placed.append(PlacedPlugin(layer, use.name, asdict(plugin)))
     return replace(checkpoint, plugins=tuple(placed))
 
 

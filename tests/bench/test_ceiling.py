@@ -110,7 +110,7 @@ def test_the_count_matches_what_the_executor_did(tiny_llama, monkeypatch):
         report = run_benchmark(executor, BenchConfig(isl="uniform:5:40", osl="uniform:1:9"))
     model, work = executor.setup.checkpoint.config, report["ceiling"]["work"]
     head = 2 * model.vocab_size * model.hidden_size * report["output_tokens"]
-    assert work["plain_flops"] == head + 2 * model.num_layers * model.layer_parameters * executor.stats.tokens
+    assert work["plain_flops"] == head + 2 * model.block_parameters * executor.stats.tokens
     assert work["steps"] == executor.stats.steps
     assert report["ceiling"]["rates"]["source"] == "measured"
 

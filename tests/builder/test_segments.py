@@ -158,7 +158,7 @@ def test_a_tied_table_is_in_no_plan(checkpoints):
     graphs, _ = stand_in.record_segments(setup_for(checkpoints("qwen2")))
     assert ["embedding" in graph.inputs for graph in graphs] == [True, False, True]
     assert sum(w.numel() for graph in graphs for w in graph.large_weights().values()) == (
-        2 * setup_for(checkpoints("qwen2")).checkpoint.config.layer_parameters
+        setup_for(checkpoints("qwen2")).checkpoint.config.block_parameters
     )
 
 

@@ -19,7 +19,6 @@ from llmctl.runtime.backends.tensorrt import plugin as tensorrt_plugin
 from llmctl.runtime.backends.tensorrt.backend import TensorRTBackend
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
-from llmctl.runtime.lora.pool import adaptable
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from tests.engine_cases import FAMILIES, PROMPTS, setup_for
@@ -162,7 +161,7 @@ def test_the_one_graph_gives_the_torch_back_ends_logits_and_cache(family, fp8, t
 def test_the_one_graph_applies_adapters(fp8, trt, checkpoints, tmp_path):
     def make_backend(setup):
         ops, model = WholeOps(setup.dtype), WeightReader(setup.checkpoint, setup.dtype, setup.device).model()
-        step = ops.record(adaptable(model, setup.checkpoint.config))
+        step = ops.record(model, setup.checkpoint.config)
         program = Program(max_rows=128, steps=[step], takes_adapters=True)
         return TensorRTBackend(setup, program, EvaluatedPlan(trt, ops.graph))
 
@@ -196,4 +195,4 @@ def test_tensorrt_compiles_all_of_the_one_graph_but_its_plugins(checkpoints, tmp
     ops.record(WeightReader(setup.checkpoint, setup.dtype, setup.device).model())
     profile = {"tokens": Range(1, 16, 128), "samples": Range(1, 16, 128)}
     Compiler("tensorrt-rtx", ["sm89"]).compile(ops.graph, [profile], tmp_path / "plan")
-    assert (tmp_path / "plan").stat().st_size > 2 * setup.checkpoint.config.layer_parameters
+    assert (tmp_path / "plan").stat().st_size > setup.checkpoint.config.block_parameters

@@ -65,7 +65,8 @@ def test_the_example_is_built_and_runs_on_both_back_ends(plugin_file, tiny_llama
 
 
 def test_the_examples_kernel_matches_its_reference(plugin_file, tiny_llama):
-    (_, plugin), _ = with_plugins(Checkpoint.open(tiny_llama), recipe_for("m", BUILD).build.plugins).plugins
+    placed, _ = with_plugins(Checkpoint.open(tiny_llama), recipe_for("m", BUILD).build.plugins).plugins
+    plugin = PLUGINS[placed.name](**placed.fields)
     x, out, expected = torch.linspace(-9, 9, 64)[None], torch.empty(1, 64), torch.empty(1, 64)
     plugin.reference(expected, x)
     plugin.kernel(out, x)

@@ -146,7 +146,9 @@ def test_enqueue_works_on_raw_pointers_inside_a_cuda_graph(fp8, tmp_path):
     """A capture fails on any host wait. TensorRT-RTX has the plugin classes, though no plugin layer."""
     trt = pytest.importorskip("tensorrt" if machine.version_of("tensorrt") else "tensorrt_rtx")
     setup = setup_for(tiny_checkpoint(tmp_path, fp8=fp8), torch.bfloat16, "cuda")
-    plugin = next(iter(WeightReader(setup.checkpoint, setup.dtype, setup.device).model().layers)).attention
+    plugin = next(
+        iter(WeightReader(setup.checkpoint, setup.dtype, setup.device).model().layers)
+    ).mixer.attention
     plugin = replace(plugin, q_gain=1.0, k_gain=1.0, v_gain=1.0)
     state, expected_state = (
         prompt_state(setup, PROMPTS),

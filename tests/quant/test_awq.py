@@ -73,7 +73,7 @@ def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
             module.register_forward_hook(
                 lambda _, inputs, output, name=name, values=values: values.update({name: (*inputs, output)})
             )
-    parts = [part for product in checkpoint.config.products for part in checkpoint.parts(1, product)]
+    parts = [part for product in checkpoint.config.layers[0].gemms for part in checkpoint.parts(1, product)]
     frames = {part.name: adapter_frames(checkpoint, part.name) for part in parts}
     assert [[each is not None for each in pair] for pair in frames.values()] == [
         *[[True, False]] * 3, [False, False], [True, False], [True, True], [True, False]
@@ -82,7 +82,9 @@ def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
     with torch.no_grad():
         for layer in range(2):  # The rounding is taken out, once it is known to be only that.
             for part in (
-                part for product in checkpoint.config.products for part in checkpoint.parts(layer, product)
+                part
+                for product in checkpoint.config.layers[0].gemms
+                for part in checkpoint.parts(layer, product)
             ):
                 inputs, outputs = (
                     torch.ones(1) if each is None else each for each in adapter_frames(checkpoint, part.name)

@@ -17,11 +17,12 @@ from llmctl.runtime.artifact.program import (
     RunPlan,
     RunPlugin,
     SelectRows,
+    Step,
 )
 from llmctl.runtime.backends.tensorrt.plugin import step_state
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.plugins import all_reduce, lora, paged_attention  # noqa: F401  (This registers them.)
+from llmctl.runtime.plugins import lora  # noqa: F401  (This registers it. The blocks import the others.)
 from llmctl.runtime.plugins.base import PLUGINS, Plugin
 
 
@@ -63,9 +64,7 @@ class TensorRTBackend:
         self._plugins = {
             step.output.name: _plugin(step) for step in program.steps if isinstance(step, RunPlugin)
         }
-        self._used_twice = {
-            name for step in program.steps if isinstance(step, RunPlugin) for name in step.others
-        }
+        self._last_reader = {name: step for step in program.steps for name in _inputs(step)}
         self.takes_adapters = program.takes_adapters
         self._limits = setup.limits
         self.weight_bytes = plans.weight_bytes + self._embedding.nbytes
@@ -109,7 +108,7 @@ class TensorRTBackend:
                 return vector[: self._padded(length)]
             if name == EMBEDDING:
                 return self._embedding
-            return values[name] if name in self._used_twice else values.pop(name)
+            return values.pop(name) if self._last_reader[name] is step else values[name]
 
         for step in self._program.steps:
             if isinstance(step, RunPlan):
@@ -119,13 +118,13 @@ class TensorRTBackend:
                 self._plans.run(step.plan, inputs, outputs)
                 values.update(outputs)
             elif isinstance(step, RunPlugin):
-                x, plugin = values.pop(step.input), self._plugins[step.output.name]
+                x, plugin = take(step.input), self._plugins[step.output.name]
                 out = values[step.output.name] = x if plugin.in_place else self._empty(step.output, rows)
-                plugin(x[:rows], state, out[:rows], [values.pop(name)[:rows] for name in step.others])
+                plugin(x[:rows], state, out[:rows], [take(name)[:rows] for name in step.others])
             else:
                 rows = len(sample_rows)
                 out = values[step.output.name] = self._empty(step.output, rows)
-                source = values.pop(step.input).view(torch.uint8)
+                source = take(step.input).view(torch.uint8)
                 torch.index_select(source, 0, sample_rows, out=out[:rows].view(torch.uint8))
         return values[LOGITS][:rows]
 
@@ -135,6 +134,12 @@ class TensorRTBackend:
     def _empty(self, port: Port, rows: int) -> torch.Tensor:
         shape = (self._padded(rows), port.width)
         return torch.empty(shape, dtype=getattr(torch, port.dtype), device=self._device)
+
+
+def _inputs(step: Step) -> list[str]:
+    if isinstance(step, RunPlan):
+        return step.inputs
+    return [step.input, *step.others] if isinstance(step, RunPlugin) else [step.input]
 
 
 def _plugin(step: RunPlugin) -> Plugin:

@@ -12,11 +12,11 @@ from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.common import new_rows
 from llmctl.runtime.kernels.linear import linear
 from llmctl.runtime.kernels.lora import Gate, lora
+from llmctl.runtime.kernels.lora_args import SPLIT_ROWS
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.sampling import sample
 from llmctl.runtime.kernels.token_scales import quantize_tokens
-from llmctl.runtime.plugins.lora import SPLIT_ROWS
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.request import SamplingParams
 from llmctl.runtime.weights import activations

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from llmctl.builder import build_engine
-from llmctl.builder.assemble import _count_plans
+from llmctl.builder.plan_count import count_plans
 from llmctl.builder.reference import make_probes
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
@@ -129,7 +129,7 @@ def test_sums_in_bfloat16_stay_within_the_probes_tolerance(fp8, team, tmp_path):
 def test_inspect_counts_each_ranks_plans(engine):
     plans = describe_engine(engine.folder)["plans"]
     assert (plans["count"], plans["ranks"]) == (
-        2 * _count_plans(engine.checkpoint.for_rank(0, 2), RTX, lora=False),
+        2 * count_plans(engine.checkpoint.for_rank(0, 2), RTX, lora=False),
         2,
     )
 

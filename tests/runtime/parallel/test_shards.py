@@ -51,10 +51,15 @@ def test_ranks_hold_everything_once_and_the_keys_of_their_queries(kv_heads, grou
     whole = shaped(kv_heads * group, kv_heads, 3 * size, vocab)
     held = {"tokens": [], "queries": [], "inner": []}
     for rank in whole.split(size):
-        (q, k, v), (out,), (gate, up), (down,) = (rank.parts(0, name) for name in whole.config.products)
+        (q, k, v), (out,), (gate, up), (down,) = (
+            rank.parts(0, name) for name in whole.config.layers[0].gemms
+        )
         assert (q.rows, k.rows, gate.rows, up.rows) == (out.columns, v.rows, down.columns, down.columns)
         heads, keys = (range(999)[part.rows][::2] for part in (q, k))
-        assert (len(heads), len(keys)) == (rank.config.num_heads, rank.config.num_kv_heads)
+        assert (len(heads), len(keys)) == (
+            rank.config.cache_specs[0].num_heads,
+            rank.config.cache_specs[0].num_kv_heads,
+        )
         own_group = len(heads) // len(keys)
         assert [keys[n // own_group] // 2 for n in range(len(heads))] == [
             head // 2 // group for head in heads

@@ -73,7 +73,10 @@ def rewrite(folder, change):
 def test_int4_gives_the_logits_of_its_values(kind, made):
     assert logit_error(our_logits(made(kind)), reference_logits(reference_model(made(kind) / TWIN))) < 1e-5
     layer = next(iter(WeightReader(Checkpoint.open(made(kind)), F32, CPU).model().layers))
-    assert all(isinstance(each, Int4Linear) for each in (layer.qkv, layer.out, layer.gate_up, layer.down))
+    assert all(
+        isinstance(each, Int4Linear)
+        for each in (layer.mixer.qkv, layer.mixer.out, *vars(layer.feed_forward).values())
+    )
 
 
 @pytest.mark.parametrize("kind", FP8)
@@ -113,7 +116,10 @@ def spans(size):
 @given(rows=spans(64), columns=spans(96))
 def test_any_block_is_that_slice_of_the_whole(kind, made, rows, columns):
     checkpoint = Checkpoint.open(made(kind))
-    whole, biased = Part.whole("model.layers.1.mlp.down_proj", 64, 96), "down" in checkpoint.config.biased
+    whole, biased = (
+        Part.whole("model.layers.1.mlp.down_proj", 64, 96),
+        checkpoint.config.layers[1].feed_forward.bias,
+    )
     linear, block = (
         read_linear(checkpoint, open_tensors(checkpoint, CPU), "down", [part], F32, biased=biased)
         for part in (whole, whole._replace(rows=rows, columns=columns))
@@ -158,7 +164,7 @@ def test_the_cache_scales_of_compressed_tensors_are_used(made, tmp_path):
     rewrite(
         folder, lambda tensors: tensors.update({name: torch.tensor([each]) for name, each in scales.items()})
     )
-    attention = next(iter(WeightReader(Checkpoint.open(folder), F32, CPU).model().layers)).attention
+    attention = next(iter(WeightReader(Checkpoint.open(folder), F32, CPU).model().layers)).mixer.attention
     assert (attention.k_scale, attention.v_scale) == (0.5, 0.25)
 
 
@@ -182,7 +188,7 @@ def test_random_weights_of_a_quantized_model_have_its_width(kind, algo, made, tm
     checkpoint = quant.quantize(
         load_recipe(values={"model": made(kind), "weights": "random"}), tmp_path / "out"
     )
-    down = next(iter(WeightReader(checkpoint, F32, CPU).model().layers)).down
+    down = next(iter(WeightReader(checkpoint, F32, CPU).model().layers)).feed_forward.down
     assert (checkpoint.algo, isinstance(down, Int4Linear)) == (algo, algo == "int4_awq")
     assert down.dense().std().item() == pytest.approx(0.02, rel=0.1)
 

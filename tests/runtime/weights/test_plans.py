@@ -49,4 +49,4 @@ def test_a_plan_holds_int4_weights_packed(tmp_path):
     )
     graph = stand_in.record_segments(setup)[0][1]
     Compiler("tensorrt-rtx", ["sm86"]).compile(graph, [{"tokens": Range(1, 16, 128)}], tmp_path / "plan")
-    assert 0.5 < (tmp_path / "plan").stat().st_size / setup.checkpoint.config.layer_parameters < 1
+    assert 0.5 < (tmp_path / "plan").stat().st_size / (setup.checkpoint.config.block_parameters / 2) < 1

@@ -1,0 +1,30 @@
+"""Model families. Each reads its config.json, and picks the blocks of each layer."""
+
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint.families.base import Family
+from llmctl.runtime.checkpoint.families.gemma3 import GEMMA3
+from llmctl.runtime.checkpoint.families.llama import LLAMA
+from llmctl.runtime.checkpoint.families.mistral import MISTRAL
+from llmctl.runtime.checkpoint.families.qwen import QWEN2, QWEN3
+from llmctl.runtime.checkpoint.keys import Config
+
+FAMILIES: dict[str, Family] = {
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "gemma3_text": GEMMA3,
+}
+"""By config.json's `model_type`."""
+
+
+def family_of(config: Config) -> Family:
+    """The family that a config.json describes. Anything else is refused by name."""
+    model_type = config.get("model_type")
+    family = FAMILIES.get(str(model_type))
+    architectures = config.get("architectures") or []
+    if family and (not architectures or family.architecture in architectures):
+        return family
+    supported = ", ".join(known.architecture for known in FAMILIES.values())
+    name = architectures[0] if architectures else f"model type {model_type!r}"
+    raise InputError(f"{name} is not supported; llmctl runs {supported}")

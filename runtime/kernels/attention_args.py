@@ -1,0 +1,59 @@
+"""What the attention kernels take. Imports no Triton, so that the plain reference can take the same."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from llmctl.runtime.weights.fp8 import FP8
+
+
+class AttentionState(NamedTuple):
+    """What attention reads besides its input. Index tensors are int32.
+
+    A step's rows start with its decodes, one row a sequence. Chunks of several rows follow, cut into spans.
+    """
+
+    cache: torch.Tensor
+    """`[blocks, kv_heads, 2, tokens_per_block, head_dim]`: keys, then values. Written in place."""
+    window: torch.Tensor
+    """On the host: how many tokens back a token sees (0 is all), and how many first tokens it sees too."""
+    rope: torch.Tensor
+    """`[positions, head_dim]`, float32: cosines, then sines."""
+    slots: torch.Tensor
+    """`[tokens]`: where each row is cached, as `block * tokens_per_block + offset`."""
+    decodes: torch.Tensor
+    """`[decodes]`: where each one's table starts in `blocks`."""
+    spans: torch.Tensor
+    """`[spans, 4]`: first row, number of rows, first row of the span's chunk, start of its table."""
+    positions: torch.Tensor
+    """`[tokens]`: each row's place in its sequence."""
+    trees: torch.Tensor
+    """`[tokens, 2]`, or empty: a row does not see its chunk's rows from the first number up to the second."""
+    blocks: torch.Tensor
+    """The sequences' block tables, one after another."""
+    workspace: torch.Tensor
+    """Float32 scratch memory for the kernel."""
+    qk_norm: torch.Tensor | None = None
+    """`[2, head_dim]`, float32: the weights of the norms of queries and keys."""
+
+
+@dataclass(frozen=True)
+class AttentionParams:
+    """Zero turns a field off. Stored plans hold these fields by name, so only add to them, with defaults."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    qk_norm_eps: float = 0.0
+    q_gain: float = 1.0
+    k_gain: float = 1.0
+    v_gain: float = 1.0
+    k_scale: float = 1.0
+    """With `v_scale`, what an FP8 KV cache's entries are multiples of. Other types ignore both."""
+    v_scale: float = 1.0
+    output_scale: float = 0.0
+    """Write the output as FP8 multiples of this."""
+
+    def cache_scales(self, cache: torch.Tensor) -> tuple[float, float]:
+        return (self.k_scale, self.v_scale) if cache.dtype == FP8 else (1.0, 1.0)

@@ -1,0 +1,66 @@
+"""Attention: one GEMM for queries, keys and values, the paged attention plugin, and the output's GEMM."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from llmctl.runtime.checkpoint.blocks.attention import AttentionSpec
+from llmctl.runtime.models.blocks.base import Mixer, RopeTables
+from llmctl.runtime.models.ops import Ops, Value
+from llmctl.runtime.models.reader import LayerReader
+from llmctl.runtime.plugins.paged_attention import PagedAttention
+from llmctl.runtime.weights.linear import Linear
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Mixer):
+    qkv: Linear
+    attention: PagedAttention
+    out: Linear
+
+    @classmethod
+    def read(cls, spec: AttentionSpec, reader: LayerReader) -> Self:
+        qkv, out = reader.linear("qkv"), reader.linear("out")
+        q_gain, k_gain, v_gain = qkv.gains
+        attention = PagedAttention(
+            layer=reader.index,
+            num_heads=spec.num_heads,
+            num_kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            qk_norm_eps=reader.checkpoint.config.norm_eps if spec.qk_norm else 0.0,
+            q_gain=q_gain if spec.qk_norm else q_gain * spec.query_gain,
+            k_gain=k_gain,
+            v_gain=v_gain,
+            k_scale=kv_scale(reader, "k"),
+            v_scale=kv_scale(reader, "v"),
+            output_scale=out.input_scale or 0.0,
+        )
+        return cls(qkv, attention, out)
+
+    @classmethod
+    def constants(
+        cls, spec: AttentionSpec, reader: LayerReader, rope_table: RopeTables
+    ) -> dict[str, torch.Tensor]:
+        constants = {f"rope.{reader.index}": rope_table(spec.rope)}
+        if spec.qk_norm:  # A norm would undo a gain before it, so the queries' gain goes into its weights.
+            q, k = (reader.norm_weight(f"self_attn.{kind}_norm", spec.head_dim) for kind in "qk")
+            constants[f"qk_norm.{reader.index}"] = torch.stack([q * spec.query_gain, k])
+        return constants
+
+    @property
+    def input_scale(self) -> float | None:
+        return self.qkv.input_scale
+
+    def forward(self, ops: Ops[Value], x: Value) -> Value:
+        return ops.plugin(self.attention, ops.linear(x, self.qkv))
+
+    def project(self, ops: Ops[Value], x: Value) -> Value:
+        return ops.linear(x, self.out)
+
+
+def kv_scale(reader: LayerReader, kind: str) -> float:
+    """ModelOpt keeps it with the projection, and compressed-tensors with the attention."""
+    names = (reader.full_name(f"self_attn.{place}{kind}_scale") for place in (f"{kind}_proj.", ""))
+    name = next((name for name in names if name in reader.tensors), None)
+    return reader.tensors.scale(name) if name and reader.checkpoint.kv_cache == "fp8" else 1.0
