@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.artifact.manifest import CHECKPOINT, FORMAT_VERSION, FileEntry, Manifest
 from llmctl.runtime.checkpoint.folder import Checkpoint
-from llmctl.runtime.checkpoint.hub import model_files
+from llmctl.runtime.checkpoint.hub import copy_model_files, model_files
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.host import machine, store
@@ -96,10 +95,8 @@ def rebuild_engine(engine: Engine, recipe: Recipe | None = None, output: Path | 
 
 def _copy_checkpoint(source: Checkpoint, target: Path, *, with_code: bool) -> None:
     """Copy, never link: an engine must not change when the model's files do."""
-    target.mkdir()
-    for path in model_files(source.folder):
-        if with_code or path.suffix != ".py":
-            shutil.copyfile(path, target / path.name)
+    files = [path for path in model_files(source.folder) if with_code or path.suffix != ".py"]
+    copy_model_files(files, source.folder, target)
 
 
 def _list_files(folder: Path) -> dict[str, FileEntry]:

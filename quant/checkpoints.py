@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime.checkpoint import hub
 from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.fingerprint import fingerprint
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.formats.modelopt import ALGO_NAMES
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
@@ -46,7 +46,7 @@ def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
     """All that shapes what `quantize` writes."""
     pretrained, wanted = recipe.weights == "pretrained", recipe.quantization
     key = {
-        "model": hub.fingerprint(hub.model_files(source, weights=pretrained)),
+        "model": fingerprint(hub.model_files(source, weights=pretrained)),
         "weights": recipe.weights,
         "formats": wanted and [wanted.algo, wanted.kv_cache, wanted.group_size],
     }
@@ -57,7 +57,7 @@ def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
         if not path.exists():
             raise InputError(f"quantization.calibration.dataset: {path} does not exist")
         files = [file for file in sorted(path.rglob("*")) if file.is_file()] if path.is_dir() else [path]
-        calibration["dataset"] = hub.fingerprint(files)
+        calibration["dataset"] = fingerprint(files)
     return {
         **key,
         "calibration": calibration,
@@ -75,10 +75,10 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
     )
     with store.staged_folder(output) as staged:
         if not pretrained:
-            _copy(hub.model_files(source, weights=False), staged)
+            hub.copy_model_files(hub.model_files(source, weights=False), source, staged)
             _declare_random(recipe.quantization, source, staged)
         elif used_as_it_is(recipe, source):
-            _copy(hub.model_files(source), staged)
+            hub.copy_model_files(hub.model_files(source), source, staged)
         else:
             assert recipe.quantization
             wanted = recipe.quantization.calibration
@@ -91,13 +91,9 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
 
             calibrate(recipe, Checkpoint.open(source), staged)
             small = hub.model_files(source, weights=False)
-            _copy([file for file in small if file.name not in ("config.json", QUANT_CONFIG)], staged)
+            kept = [file for file in small if file.name not in ("config.json", QUANT_CONFIG)]
+            hub.copy_model_files(kept, source, staged)
     return Checkpoint.open(output.expanduser())
-
-
-def _copy(files: list[Path], folder: Path) -> None:
-    for file in files:
-        shutil.copyfile(file, folder / file.name)
 
 
 def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:

@@ -43,7 +43,7 @@ class EngineFolder:
                 raise _damaged(folder, name, f"is {how}: it has {size:,} bytes, not {entry.size:,}")
         for part in (CHECKPOINT, PLANS) if check_plans else (CHECKPOINT,):
             for path in (folder / part).glob("[!._]*"):
-                if (name := f"{part}/{path.name}") not in manifest.files:
+                if (name := f"{part}/{path.name}") not in manifest.files and not path.is_dir():
                     raise InputError(f"{folder / name} is not in the manifest; remove it, or build again")
         try:
             return cls(folder, manifest, Checkpoint.open(folder / CHECKPOINT))

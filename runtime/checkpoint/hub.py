@@ -1,157 +1,184 @@
-"""From a model's name or folder to local files, and a fingerprint of those files."""
+"""From a model's name or folder to the local files that make it up."""
 
-import fnmatch
+import errno
+import glob
+import json
 import logging
+import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+import shutil
+from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.quant_config import OLD_CONFIGS, QUANT_CONFIG
-from llmctl.runtime.checkpoint.weight_files import RESCALING_FILE
-from llmctl.runtime.host import store
+from llmctl.runtime.checkpoint.weight_files import (
+    ADAPTER_CONFIG,
+    INDEX,
+    NAMING_KEY,
+    RESCALING_FILE,
+    SINGLE_FILE,
+    named_weights,
+    refuse_adapter,
+    refuse_dangling_link,
+    shard_names,
+    weights_entry,
+)
 from llmctl.runtime.host.deadline import within
-from llmctl.runtime.host.files import refuse_lfs_pointer
+from llmctl.runtime.host.files import read_json, refuse_lfs_pointer
 from llmctl.runtime.text.tokenizer import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 
 SMALL_FILES = ("config.json", "generation_config.json", QUANT_CONFIG, *OLD_CONFIGS, *TOKENIZER_FILES)
-WEIGHT_FILES = ("model.safetensors.index.json", "model*.safetensors")
 OWN_FILES = (RANDOM_WEIGHTS, "calibration.json", RESCALING_FILE)
 SECONDS_TO_ANSWER = 8.0
 SECONDS_TO_ANSWER_IF_CACHED = 1.5
-LARGE_FILE_BYTES = 2**24
 
 
 def fetch_model(model: str, *, weights: bool = True, trust_remote_code: bool = False) -> Path:
     """The folder of a supported model, downloaded if it is a hub name. `weights=False` leaves those out."""
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))
     if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise InputError(f"{folder} has no config.json; name the folder of a Hugging Face model")
         _check(folder, weights)
         return folder.resolve()
+    refuse_dangling_link(folder)
     if folder.exists():
         raise InputError(f"{model} is a file; name the folder that holds config.json and the weights")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         raise InputError(f"{model}: no such folder, and not a hub name such as 'owner/model'")
-    return _download(model, weights, trust_remote_code)
+    return _from_hub(model, weights, trust_remote_code)
 
 
 def model_files(folder: Path, *, weights: bool = True) -> list[Path]:
-    """The files of a model folder that can shape an engine."""
-    patterns = (*SMALL_FILES, "*.py", *((WEIGHT_FILES[0], *OWN_FILES) if weights else ()))
-    files = [file for file in folder.iterdir() if any(fnmatch.fnmatch(file.name, p) for p in patterns)]
-    return sorted(files + (Checkpoint.open(folder).weight_files() if weights else []))
+    """The files of a model folder that can shape an engine. What earlier saves left behind is not listed."""
+    files = _small_files(folder, (*SMALL_FILES, "*.py", *(OWN_FILES if weights else ())))
+    if weights and (stored := Checkpoint.open(folder).weight_files()):
+        files.update(stored, [weights_entry(folder)])
+    return sorted(files)
 
 
-def fingerprint(files: list[Path]) -> str:
-    """A digest of the files' names and contents. An unchanged large file is read only the first time."""
-    with ThreadPoolExecutor() as pool:
-        digests = list(pool.map(_content_digest, files))
-    return store.value_digest(list(zip([file.name for file in files], digests, strict=True)))
+def copy_model_files(files: Iterable[Path], folder: Path, target: Path) -> None:
+    """Copy some of a folder's `model_files` to the same places under `target`."""
+    for file in files:
+        copy = target / file.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    config = read_json(target / "config.json", required=False)
+    if (named := config.get(NAMING_KEY)) and not (target / str(named)).is_file():
+        del config[NAMING_KEY]  # It would send a reader to weights that the copy does not have.
+        (target / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _content_digest(file: Path) -> str:
-    real, status = file.resolve(), file.stat()
-    if status.st_size < LARGE_FILE_BYTES:
-        return store.file_digest(real)
-    if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
-        return real.name  # The hub's cache names a large file by its SHA-256.
-    identity = [str(real), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    kept = store.home() / "digests" / store.value_digest(identity)
-    if kept.is_file():
-        return kept.read_text()
-    digest = store.file_digest(real)
-    store.remember(kept, digest)
-    return digest
+def _small_files(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    found = {file for pattern in patterns for file in folder.glob(pattern)}
+    # `glob` passes over a dangling link that is named in full.
+    for file in sorted(found.union(folder / pattern for pattern in patterns)):
+        refuse_dangling_link(file)
+    return {file for file in found if file.is_file()}
 
 
 def _check(folder: Path, weights: bool) -> None:
+    _small_files(folder, (*SMALL_FILES, *OWN_FILES))
+    if weights:
+        refuse_adapter(folder)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json; name the folder of a Hugging Face model")
     checkpoint = Checkpoint.open(folder)
     for file in checkpoint.weight_files() if weights else ():
+        if not os.access(file, os.R_OK):
+            raise InputError(f"{file} can't be read: permission denied")
         refuse_lfs_pointer(file)
 
 
+def _from_hub(name: str, weights: bool, trust_remote_code: bool) -> Path:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    downloaded = _downloaded(name, weights)
+    seconds = SECONDS_TO_ANSWER_IF_CACHED if downloaded else SECONDS_TO_ANSWER
+    try:  # `snapshot_download` has no deadline, and would wait for a silent hub without end.
+        within(seconds, lambda: get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=seconds + 1))
+    except Exception as error:  # The hub's client lets the errors of its HTTP library through.
+        reason = " ".join(str(error).split()) or f"no answer in {seconds:g} s"
+        if downloaded:
+            logger.info("Using the downloaded copy of %s (%s)", name, reason)
+            return downloaded
+        raise _input_error(name, error) or LlmctlError(
+            f"{name} is not downloaded, and the hub can't be reached ({reason}); "
+            "check the name and the network, or give a local folder"
+        ) from error
+    if not downloaded:
+        logger.info("Downloading %s", name)
+    try:
+        return _download(name, weights, trust_remote_code)
+    except InputError:
+        raise
+    except Exception as error:
+        raise _input_error(name, error) or LlmctlError(
+            f"downloading {name} failed ({error}); run the command again"
+        ) from error
+
+
 def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    """First the configs, which may refuse the model, and then just the weights that would be loaded."""
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    cached = _cached_snapshot(name, weights)
+    small = [*SMALL_FILES, ADAPTER_CONFIG, RESCALING_FILE, *(["*.py"] if trust_remote_code else [])]
+    with disable_progress_bars():
+        folder = Path(snapshot_download(name, allow_patterns=small, ignore_patterns="*/*.py"))
+
+    def add(*files: str) -> None:
+        if missing := [glob.escape(file) for file in files if not (folder / file).is_file()]:
+            # With config.json, so that a file which the model lacks is no cause for the client to warn.
+            snapshot_download(name, revision=folder.name, allow_patterns=[*missing, "config.json"])
+
     try:
-        commit = _ask_hub(name, SECONDS_TO_ANSWER_IF_CACHED if cached else SECONDS_TO_ANSWER)
-    except LlmctlError as error:
-        if not cached:
-            raise
-        logger.info("Using the downloaded copy of %s (%s)", name, error.__cause__ or error)
-        return cached
-
-    def download(*patterns: str) -> Path:
-        try:
-            return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
-        except errors.GatedRepoError as error:
-            raise _gated(name) from error
-        except Exception as error:  # The hub's client lets the errors of its HTTP library through.
-            raise LlmctlError(f"downloading {name} failed ({error}); run the command again") from error
-
-    patterns = (*SMALL_FILES, *(WEIGHT_FILES if weights else ()), *(["*.py"] if trust_remote_code else ()))
-    if cached and cached.name == commit:
-        with disable_progress_bars():  # Another program may have fetched only some of the small files.
-            return download(*patterns)
-    logger.info("Downloading %s", name)
-    _check_named(name, download("config.json", QUANT_CONFIG), weights=False)
-    folder = download(*patterns)
-    _check_named(name, folder, weights)
+        _check(folder, weights=False)
+        if weights:
+            refuse_adapter(folder)
+            # A sharded model is asked for the single file at each start, which should not draw a bar.
+            with disable_progress_bars() if (folder / INDEX).is_file() else nullcontext():
+                add(named_weights(folder) or SINGLE_FILE)
+            if not named_weights(folder) and not (folder / SINGLE_FILE).is_file():
+                add(INDEX)
+            if (entry := weights_entry(folder)).suffix == ".json" and entry.is_file():
+                add(*shard_names(entry))
+            _check(folder, weights)
+    except InputError as error:
+        raise InputError(str(error).replace(str(folder), name)) from None
     return folder
 
 
-def _check_named(name: str, folder: Path, weights: bool) -> None:
-    try:
-        _check(folder, weights)
-    except InputError as error:
-        raise InputError(str(error).replace(str(folder), name)) from None
-
-
-def _cached_snapshot(name: str, weights: bool) -> Path | None:
+def _downloaded(name: str, weights: bool) -> Path | None:
+    """The copy in Hugging Face's cache, if it is whole."""
     from huggingface_hub import try_to_load_from_cache
 
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str):
-            return None
-        _check(Path(config).parent, weights)
-    except ValueError:
-        return None
-    return Path(config).parent
+    with suppress(ValueError):  # A name that the hub would refuse, or an InputError.
+        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+            _check(Path(config).parent, weights)
+            return Path(config).parent
+    return None
 
 
-def _ask_hub(name: str, seconds: float) -> str | None:
-    """The model's latest commit, if the hub answers in time."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+def _input_error(name: str, error: Exception) -> InputError | None:
+    """The cause and the remedy of a failure that trying again would not mend."""
+    from huggingface_hub import errors
 
-    try:
-        url = hf_hub_url(name, "config.json")
-        return within(seconds, lambda: get_hf_file_metadata(url, timeout=seconds + 1)).commit_hash
-    except errors.GatedRepoError:
-        raise _gated(name) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise InputError(
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(
+            f"{name} is a gated model; accept its licence on the hub, "
+            "then run `hf auth login` or set HF_TOKEN"
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return InputError(
             f"{name} is neither a folder nor a model on the hub; check the spelling, "
             "or run `hf auth login` if it is private"
-        ) from None
-    except errors.EntryNotFoundError:
-        raise InputError(f"{name} has no config.json; name a model in the `transformers` format") from None
-    except Exception as error:
-        reason = " ".join(str(error).split()) or f"no answer in {seconds:g} s"
-        raise LlmctlError(
-            f"{name} is not downloaded, and the hub can't be reached ({reason}); "
-            "check the name and the network, or give a local folder"
-        ) from ConnectionError(f"the hub can't be reached: {reason}")
-
-
-def _gated(name: str) -> InputError:
-    return InputError(
-        f"{name} is a gated model; accept its licence on the hub, then run `hf auth login` or set HF_TOKEN"
-    )
+        )
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return InputError(f"{name} has no config.json; name a model that `transformers` saved")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+        return InputError(f"{name} can't be saved ({error}); make room, or set HF_HOME to another folder")
+    return None

@@ -8,7 +8,8 @@ from safetensors import safe_open
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
-from llmctl.runtime.host.files import tensor_names
+from llmctl.runtime.checkpoint.weight_files import StoredTensor, stored_tensors
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.weights.fp8 import FP8_MAX, quantize
 
 
@@ -21,44 +22,56 @@ class Tensors(Protocol):
     def scale(self, name: str) -> float: ...
 
 
-def open_tensors(checkpoint: Checkpoint, device: torch.device) -> Tensors:
+def open_tensors(checkpoint: Checkpoint, device: torch.device, *, mapped: bool = False) -> Tensors:
+    """With `mapped`, a tensor on the CPU may be a view of its file instead of a copy.
+
+    That takes no memory of its own, but it changes when the file is overwritten. So it is for short work
+    on llmctl's own files, and never for a model that serves.
+    """
     if checkpoint.random_seed is None:
-        return StoredTensors(checkpoint, device)
+        return StoredTensors(checkpoint, device, mapped)
     return RandomTensors(checkpoint, checkpoint.random_seed, device)
 
 
 class StoredTensors:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._folder, self._device = checkpoint.folder, device
-        self._files = {name: file for file in checkpoint.weight_files() for name in tensor_names(file)}
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, mapped: bool) -> None:
+        self._folder, self._device, self._mapped = checkpoint.folder, device, mapped
+        self._stored = stored_tensors(checkpoint.weight_files())
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored
 
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
-        with self._open(name) as file:
-            stored = file.get_slice(name)
+        path, stored_name = self._find(name)
+        # Opened for each tensor, so that a file's pages are let go together with the tensor.
+        with safe_open(path, "pt") as file:
+            stored = file.get_slice(stored_name)
             if (found := tuple(stored.get_shape())) != shape:
-                raise InputError(
-                    f"{self._files[name]}: {name} has shape {found}, but config.json implies {shape}"
-                )
-            tensor = (stored[block] if block else file.get_tensor(name)).contiguous().to(self._device)
+                raise InputError(f"{path}: {name} has shape {found}, but config.json implies {shape}")
+            view = stored[block] if block else file.get_tensor(stored_name)
+            tensor = view.contiguous().to(self._device, copy=view.is_contiguous() and not self._mapped)
         if not _all_finite(tensor):
-            raise InputError(f"{self._files[name]}: {name} holds NaN or infinity; the checkpoint is damaged")
+            raise InputError(f"{path}: {name} holds NaN or infinity; the checkpoint is damaged")
         return tensor
 
     def scale(self, name: str) -> float:
-        with self._open(name) as file:
-            tensor = file.get_tensor(name)
+        path, stored_name = self._find(name)
+        with safe_open(path, "pt") as file:
+            tensor = file.get_tensor(stored_name)
         if tensor.numel() != 1 or not 0 < tensor.item() < float("inf"):
-            raise InputError(f"{self._files[name]}: {name} must be one positive number for the whole tensor")
+            raise InputError(f"{path}: {name} must be one positive number for the whole tensor")
         return tensor.item()
 
-    def _open(self, name: str) -> safe_open:
-        if name not in self._files:
-            raise InputError(f"{self._folder}: the tensor {name} is missing from the checkpoint")
-        # Opened for each tensor, so that a file's pages are let go together with the tensor.
-        return safe_open(self._files[name], "pt")
+    def _find(self, name: str) -> StoredTensor:
+        if name in self._stored:
+            return self._stored[name]
+        problem = f"{self._folder}: the tensor {name} is missing from the checkpoint"
+        if longer := next((each for each in self._stored if each.endswith(f".{name}")), None):
+            prefix = longer.removesuffix(name)
+            problem += (
+                f", whose names are under the prefix {prefix!r}; save the model itself, not its wrapper"
+            )
+        raise InputError(problem)
 
 
 def _all_finite(tensor: torch.Tensor) -> bool:
@@ -102,7 +115,7 @@ class RandomTensors:
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
         pool = self._projections if name.endswith("_proj.weight") else self._plain
         size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
-        laps = -(-(start + size) // self.POOL)
+        laps = cdiv(start + size, self.POOL)
         values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)[block].contiguous()
         if name.endswith("weight_scale"):
             return (values + 1) * self.INT4_SCALE

@@ -6,11 +6,13 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 
 from llmctl import InputError
 from llmctl.runtime.checkpoint import hub
+from llmctl.runtime.checkpoint.fingerprint import fingerprint
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -34,7 +36,7 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": name} for name in server.files]
             body = json.dumps({"id": "owner/tiny", "sha": server.commit, "siblings": siblings}).encode()
         else:
-            body = server.files[path.split("/", 5)[5]]
+            body = server.files[unquote(path.split("/", 5)[5])]
             headers["ETag"] = hashlib.sha256(body).hexdigest()
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
@@ -71,10 +73,11 @@ def fetch(server, tmp_path):
     code = """
 from llmctl import LlmctlError
 from llmctl.runtime.checkpoint import hub
+from llmctl.runtime.checkpoint.fingerprint import fingerprint
 hub.SECONDS_TO_ANSWER = 4
 try:
     folder = hub.fetch_model("owner/tiny")
-    print(hub.fingerprint(hub.model_files(folder)), *sorted(file.name for file in folder.iterdir()))
+    print(fingerprint(hub.model_files(folder)), *sorted(file.name for file in folder.iterdir()))
 except LlmctlError as error:
     print(error.exit_status, error)
 """
@@ -92,12 +95,37 @@ except LlmctlError as error:
 
 def test_a_download_holds_what_is_needed_works_offline_and_follows_the_hub(server, fetch, tiny_llama):
     first = fetch()
-    assert first.split() == [hub.fingerprint(hub.model_files(tiny_llama)), *sorted(os.listdir(tiny_llama))]
+    assert first.split() == [fingerprint(hub.model_files(tiny_llama)), *sorted(os.listdir(tiny_llama))]
     server.mode = "silent"
     assert fetch() == first
     server.mode, server.commit = "up", "b" * 40
     server.files["generation_config.json"] = b'{"eos_token_id": 3}'
     assert fetch().split()[0] != first.split()[0]
+
+
+@pytest.mark.parametrize("kept", ["single file", "shards", "named"])
+def test_only_the_weights_that_transformers_would_load_are_downloaded(kept, server, fetch):
+    weights = server.files["model.safetensors"]
+    server.files["model.safetensors.index.json"] = b'{"weight_map": {"a": "part[1].safetensors"}}'
+    server.files |= {"part[1].safetensors": weights, "best/x.safetensors": weights}
+    server.files["model-00001-of-00009.safetensors"] = b"left behind"
+    if kept == "shards":
+        del server.files["model.safetensors"]
+    if kept == "named":
+        config = {**json.loads(server.files["config.json"]), "transformers_weights": "best/x.safetensors"}
+        server.files["config.json"] = json.dumps(config).encode()
+    expected = {
+        "single file": ["model.safetensors"],
+        "shards": ["model.safetensors.index.json", "part[1].safetensors"],
+        "named": ["best"],
+    }
+    assert [name for name in fetch().split() if "safetensors" in name or name == "best"] == expected[kept]
+
+
+def test_an_adapter_beside_a_model_on_the_hub_is_refused_before_the_weights(server, fetch):
+    server.files["adapter_config.json"] = b"{}"
+    assert fetch().startswith("2 owner/tiny holds an adapter")
+    assert not any("safetensors" in path for path in server.asked)
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_asked_for(server, fetch):
@@ -121,16 +149,16 @@ def test_a_hub_that_does_not_give_the_model_is_explained(server, fetch, mode, me
 
 @pytest.mark.parametrize("large", [False, True])
 def test_the_fingerprint_follows_content_not_place_or_time(tiny_llama, tmp_path, monkeypatch, large):
-    monkeypatch.setattr(hub, "LARGE_FILE_BYTES", 0 if large else 2**30)
+    monkeypatch.setattr("llmctl.runtime.checkpoint.fingerprint.LARGE_FILE_BYTES", 0 if large else 2**30)
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     (folder / "README.md").write_text("not part of the model")
-    before = hub.fingerprint(hub.model_files(folder))
-    assert before == hub.fingerprint(hub.model_files(tiny_llama))
+    before = fingerprint(hub.model_files(folder))
+    assert before == fingerprint(hub.model_files(tiny_llama))
     weights = folder / "model.safetensors"
     status = weights.stat()
     weights.write_bytes(weights.read_bytes()[:-2] + b"xx")
     os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert hub.fingerprint(hub.model_files(folder)) != before
+    assert fingerprint(hub.model_files(folder)) != before
 
 
 def test_a_folder_without_real_weights_is_refused(tiny_llama, tmp_path):
