@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from llmctl.bench.timed_run import require_completed
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.host.progress import progress
@@ -110,17 +111,13 @@ def _finish(
     with progress(what or "", len(prompts), show=bool(what)) as advance:
         while executor.has_work:
             advance(sum(request.finished for request in executor.step()))
+    require_completed(requests)
     return requests
 
 
 def _loss(request: RequestOutput) -> float:
     assert request.prompt_logprobs is not None
-    loss = -math.fsum(request.prompt_logprobs)
-    if not math.isfinite(loss):
-        raise LlmctlError(
-            "the engine's logits hold NaN or infinity; try --set dtype=bfloat16, or no quantization"
-        )
-    return loss
+    return -sum(request.prompt_logprobs)
 
 
 def _log_probs(executor: Executor, prompt: list[int]) -> tuple[torch.Tensor, float]:
@@ -141,6 +138,11 @@ def _log_probs(executor: Executor, prompt: list[int]) -> tuple[torch.Tensor, flo
 def _mean(name: str, sums: Any, counts: Sequence[int]) -> dict[str, Any]:
     """The mean over tokens. Its standard error treats texts, not tokens, as the independent draws."""
     mean, texts = float(np.sum(sums)) / sum(counts), len(counts)
+    if not math.isfinite(mean):
+        raise LlmctlError(
+            f"{name} can't be computed, since the logits hold NaN or infinity; "
+            "try --set dtype=bfloat16, or no quantization"
+        )
     residuals = np.asarray(sums) - mean * np.asarray(counts)
     error = math.sqrt((residuals**2).sum() * texts / (texts - 1)) / sum(counts) if texts > 1 else None
     return {name: mean, f"{name}_stderr": error}
@@ -148,7 +150,7 @@ def _mean(name: str, sums: Any, counts: Sequence[int]) -> dict[str, Any]:
 
 def _exponential(name: str, sums: Any, counts: Sequence[int]) -> dict[str, Any]:
     mean, error = _mean(name, sums, counts).values()
-    value = math.exp(min(mean, 700))
+    value = math.exp(min(mean, 300))  # Beyond that, it or its error could overflow.
     return {name: value, f"{name}_stderr": error and value * error}
 
 

@@ -39,16 +39,15 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
             )
         else:
             parameter.copy_(tensors.read(name, tuple(parameter.shape)))
-    model.generation_config = GenerationConfig(
-        pad_token_id=0
-    )  # No EOS, and none of the model's own sampling.
+    # No EOS, and none of the model's own sampling.
+    model.generation_config = GenerationConfig(pad_token_id=0)
     return model.eval()
 
 
 def measure_transformers(
     checkpoint: Checkpoint, workload: Workload, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Any]:
-    """Close the executor first: this needs the memory that its cache takes."""
+    """Close the executor first: this needs the memory that its KV cache takes."""
     _release()
     try:
         model = load_model(checkpoint, dtype, device)

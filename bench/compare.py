@@ -1,12 +1,13 @@
-"""Whether a new report is worse than an old one, by more than their measured spread explains."""
+"""Whether a new report is worse than an old one, by more than the noise of their measurements explains."""
 
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from llmctl.bench.gates import find_metric
-from llmctl.bench.report import FORMAT_VERSION, LATENCIES, STATISTICS, Report, flatten
+from llmctl.bench.report import FORMAT_VERSION, LATENCIES, STATISTICS, Report, flatten, read_report
 from llmctl.bench.sweep import label
 from llmctl.recipes.errors import InputError
 
@@ -25,6 +26,24 @@ HIGHER_IS_BETTER = {
 }
 _SHAPES_THE_REQUESTS = ("dataset", "isl", "osl", "prefix_len", "num_prefixes")
 """These may be written differently, such as a file that has moved, as long as the digest is the same."""
+LARGEST_NUMBER = 1e150
+"""Beyond it a report is damaged, and the arithmetic could overflow."""
+
+
+class Measurement(NamedTuple):
+    value: float
+    error: float
+    """The standard error: of a mean over repeats in `bench`, and over texts in `eval`."""
+    extremes: tuple[float, float] | None
+    """The least and the greatest of the repeats."""
+
+
+def compare_files(
+    old: Path, new: Path, max_regression: float | None, metrics: Sequence[str] = (), *, force: bool = False
+) -> Report:
+    if max_regression is not None and not 0 <= max_regression < math.inf:
+        raise InputError(f"--max-regression must be a percentage of 0 or more, not {max_regression}")
+    return compare(read_report(old), read_report(new), max_regression, metrics, force=force)
 
 
 def compare(
@@ -48,9 +67,12 @@ def compare(
         logger.warning("The reports differ in %s", difference)
     changes = [{**change, "setting": name} for name, a, b in pairs for change in _changes(a, b, chosen)]
     gates = [_gate(change, max_regression) for change in changes] if max_regression is not None else []
-    if max_regression and (noisy := [each["metric"] for each in changes if each["noise"] > max_regression]):
+    noisy = [each["metric"] for each in changes if each["noise"] > (max_regression or 0)]
+    if gates and noisy:
         logger.warning(
-            "The spread of %s exceeds the limit itself; raise --repeat", ", ".join(dict.fromkeys(noisy))
+            "The noise of %s exceeds the limit itself, so a regression may go unseen; raise %s",
+            ", ".join(dict.fromkeys(noisy)),
+            "--samples" if old["kind"] == "eval" else "--repeat",
         )
     result = {"format_version": FORMAT_VERSION, "kind": "compare", "max_regression": max_regression}
     return {**result, "differences": differences, "changes": changes, "gates": gates}
@@ -59,16 +81,22 @@ def compare(
 def _pairs(old: Report, new: Report) -> list[tuple[str, Report, Report]]:
     if "runs" not in old and "runs" not in new:
         return [("", old, new)]
-    try:
-        olds, news = (
-            {label(run.get("setting", {})): run for run in each.get("runs", [each])} for each in (old, new)
-        )
-    except (AttributeError, TypeError):
-        raise InputError("a report's `runs` is damaged; run the sweep again") from None
+    olds, news = _by_setting(old, "old"), _by_setting(new, "new")
     if olds.keys() != news.keys():
         odd = ", ".join(sorted(filter(None, olds.keys() ^ news.keys())))
         raise InputError(f"the reports are not of the same sweep: only one has {odd}")
     return [(name, olds[name], news[name]) for name in olds]
+
+
+def _by_setting(report: Report, which: str) -> dict[str, Report]:
+    runs = report.get("runs", [report])
+    try:
+        found = {label(run.get("setting", {})): run for run in runs}
+    except (AttributeError, TypeError):
+        found = {}
+    if not found or len(found) < len(runs):
+        raise InputError(f"the {which} report's `runs` is damaged; run the sweep again")
+    return found
 
 
 def _differences(old: Report, new: Report) -> list[str]:
@@ -89,32 +117,56 @@ def _changes(old: Report, new: Report, chosen: Sequence[str]) -> list[dict[str, 
     metrics = chosen or [metric for metric in DEFAULT_METRICS if olds.get(metric) is not None]
     if not metrics:
         raise InputError("the old report holds no metric to compare; write it again")
+    if not chosen and "output_tokens_per_s" in news:  # Every benchmark has it, so its absence is damage.
+        _measurement(olds, "output_tokens_per_s", "old")
     changes = []
     for metric in metrics:
-        (before, old_error), (after, new_error) = _value(olds, metric, "old"), _value(news, metric, "new")
-        percent = 100 / max(abs(before), 1e-9)
-        change = (after - before) * percent
+        before, after = _measurement(olds, metric, "old"), _measurement(news, metric, "new")
+        percent = 100 / max(abs(before.value), 1e-9)
+        change = (after.value - before.value) * percent
+        regression = -change if HIGHER_IS_BETTER[metric] else change
+        noise = _noise(before, after, over_texts=f"{metric}_stderr" in news) * percent
         changes.append(
             {
                 "metric": metric,
-                "old": before,
-                "new": after,
+                "old": before.value,
+                "new": after.value,
                 "change": change,
-                "regression": -change if HIGHER_IS_BETTER[metric] else change,
-                "noise": 2 * math.hypot(old_error, new_error) * percent,
+                "regression": regression,
+                "noise": noise,
             }
         )
     return changes
 
 
-def _value(flat: dict[str, Any], metric: str, which: str) -> tuple[float, float]:
-    """A metric and the standard error of its mean over repeats. Scores of the same texts have none."""
-    numbers = flat.get(metric), flat.get(f"spread.{metric}.stdev", 0), flat.get("repeat", 1)
-    if not all(type(number) in (int, float) and math.isfinite(number) for number in numbers):  # type: ignore[arg-type]
-        raise InputError(
-            f"the {which} report has no usable {metric}; write it again, or choose with --metric"
-        )
-    return flat[metric], numbers[1] / math.sqrt(max(1, numbers[2]))
+def _noise(old: Measurement, new: Measurement, *, over_texts: bool) -> float:
+    """Two standard errors of the difference, unless the regression itself has made them large.
+
+    A broken engine's results scatter widely, and that must not excuse it.
+    """
+    new_error = min(new.error, 2 * old.error) if over_texts else new.error
+    noise = 2 * math.hypot(old.error, new_error)
+    if new.extremes:
+        (old_low, old_high), (new_low, new_high) = old.extremes or (old.value, old.value), new.extremes
+        gap = max(new_low - old_high, old_low - new_high)
+        if gap > 0:  # No new repeat comes nearer than this to any old one.
+            noise = min(noise, max(0.0, abs(new.value - old.value) - gap))
+    return noise
+
+
+def _measurement(flat: dict[str, Any], metric: str, which: str) -> Measurement:
+    def number(key: str, default: float | None = None) -> float:
+        value: Any = default if flat.get(key) is None else flat[key]
+        if type(value) not in (int, float) or not abs(value) < LARGEST_NUMBER:
+            raise InputError(
+                f"the {which} report has no usable {key}; write it again, or choose with --metric"
+            )
+        return value
+
+    value, spread = number(metric), f"spread.{metric}"
+    over_repeats = number(f"{spread}.stdev", 0) / math.sqrt(max(1, number("repeat", 1)))
+    extremes = (number(f"{spread}.min"), number(f"{spread}.max")) if f"{spread}.min" in flat else None
+    return Measurement(value, abs(number(f"{metric}_stderr", over_repeats)), extremes)
 
 
 def _gate(change: dict[str, Any], limit: float) -> dict[str, Any]:
@@ -124,5 +176,5 @@ def _gate(change: dict[str, Any], limit: float) -> dict[str, Any]:
         "value": change["regression"],
         "met": change["regression"] - change["noise"] <= limit + 1e-9,
         "detail": f"{change['old']:.6g} became {change['new']:.6g} ({change['change']:+.1f}%, "
-        f"of which the spread explains {change['noise']:.1f}%)",
+        f"of which noise explains {change['noise']:.1f}%)",
     }

@@ -47,12 +47,12 @@ class Task:
         return cls(name, dataset, [text for text, _ in pairs], summaries, max_length)
 
 
-def evaluate(task: Task, engine: Engine, recipe: Recipe, reference: str | None = None) -> Report:
+def run_task(task: Task, engine: Engine, recipe: Recipe, reference: str | None = None) -> Report:
     """`reference` is the unquantized model of the `agreement` task. Default: the recipe's model."""
     from llmctl.bench import accuracy
 
     with ExitStack() as stack:
-        if task.name == "agreement":  # First, because the engine's cache takes the memory that is left.
+        if task.name == "agreement":  # First, because the engine's KV cache takes the memory that is left.
             unquantized = _start_reference(reference or recipe.model, engine, recipe, task.max_length)
             stack.callback(unquantized.close)
         executor = stack.enter_context(closing(engine.start(recipe)))

@@ -78,10 +78,12 @@ class Gate:
         return f"{self.metric}{self.relation}{self.limit:.12g}"
 
     def check(self, report: Report) -> dict[str, Any]:
-        """A metric that the run could not measure, such as TPOT with one output token, fails."""
+        """A metric that the run could not measure, such as TPOT with one output token, fails. So does NaN."""
         value = flatten(report).get(self.metric)
-        met = value is not None and _OPERATORS[self.relation](value, self.limit)
         found = "was not measured" if value is None else f"is {value:.6g}"
+        if value is not None and not math.isfinite(value):
+            value = None
+        met = value is not None and _OPERATORS[self.relation](value, self.limit)
         return {"gate": str(self), "value": value, "met": bool(met), "detail": f"{self.metric} {found}"}
 
 
@@ -96,10 +98,14 @@ def find_metric(name: str, metrics: Iterable[str], where: str) -> str:
     )
 
 
+def failures_of(report: Report) -> list[tuple[str, str]]:
+    """The parts that failed after a timed run, such as the baseline, each with its reason."""
+    return [failure for run in report.get("runs", [report]) for failure in run.get("failed", {}).items()]
+
+
 def enforce(report: Report) -> None:
     """Raise if a part of the measurement failed, or one of the report's gates was not met."""
-    for run in report.get("runs", [report]):
-        for name, reason in run.get("failed", {}).items():
-            raise LlmctlError(f"the timed run finished, but the {name} failed: {reason}")
+    for name, reason in failures_of(report):
+        raise LlmctlError(f"the timed run finished, but the {name} failed: {reason}")
     if failed := [gate for gate in report.get("gates", ()) if not gate["met"]]:
         raise GateError("\n".join(f"{gate['gate']} was not met: {gate['detail']}" for gate in failed))

@@ -8,7 +8,7 @@ import jinja2
 
 from llmctl.bench.report import Report
 from llmctl.bench.sweep import label
-from llmctl.bench.tables import LATENCY_NAMES, number, printable, tables_of
+from llmctl.bench.tables import LATENCY_NAMES, cell_text, number, tables_of
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bb1", "#7f7f7f")
 _PERCENTILES = {"min": 0, "p25": 25, "p50": 50, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "max": 100}
@@ -68,7 +68,7 @@ def render_page(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(_TEMPLATE).render(
         report=report,
-        title=printable(f"llmctl {report['kind']}" + (f": {report['model']}" if "model" in report else "")),
+        title=cell_text(f"llmctl {report['kind']}" + (f": {report['model']}" if "model" in report else "")),
         failed=sum(not gate["met"] for gate in report.get("gates", ())),
         tables=tables_of(report),
         sections={
@@ -88,9 +88,9 @@ def _curve(runs: Sequence[Report], metric: str, statistic: str) -> Chart | None:
             run[metric][statistic],
         )
         if latency is not None:
-            name = printable(label({key: value for key, value in setting.items() if key not in _LOAD_KEYS}))
-            load = printable(" ".join(setting[key] for key in _LOAD_KEYS if key in setting))
-            tip = printable(f"{label(setting)} {number(throughput)} tokens/s, {number(latency)} ms".strip())
+            name = cell_text(label({key: value for key, value in setting.items() if key not in _LOAD_KEYS}))
+            load = cell_text(" ".join(setting[key] for key in _LOAD_KEYS if key in setting))
+            tip = cell_text(f"{label(setting)} {number(throughput)} tokens/s, {number(latency)} ms".strip())
             lines.setdefault(name, []).append(Point(throughput, latency, tip, load, run.get("best", False)))
     title = f"{LATENCY_NAMES[metric]}, {statistic}"
     return Chart.of(title, "output tokens/s", "ms", lines) if lines else None
@@ -98,7 +98,7 @@ def _curve(runs: Sequence[Report], metric: str, statistic: str) -> Chart | None:
 
 def _percentiles(runs: Sequence[Report], metric: str) -> Chart | None:
     lines = {
-        printable(label(run.get("setting", {}))): [
+        cell_text(label(run.get("setting", {}))): [
             Point(at, run[metric][name], f"{name}: {number(run[metric][name])} ms")
             for name, at in _PERCENTILES.items()
         ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import platform
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.host.files import read_json
+from llmctl.runtime.host.files import expand_path, read_json
 from llmctl.runtime.host.machine import version_of
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 Report = dict[str, Any]
 
 FORMAT_VERSION = 1
+DEEPEST_NESTING = 64
 LATENCIES = ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms")
 STATISTICS = ("mean", "p50", "p90", "p99", "min", "p25", "p75", "p95", "max")
 
@@ -76,7 +78,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def read_report(path: Path) -> Report:
-    report = read_json(path.expanduser())
+    report = read_json(expand_path(path))
     version = report.get("format_version")
     if type(version) is not int or report.get("kind") not in ("bench", "eval"):
         raise InputError(f"{path} is not a report; write one with `llmctl bench --report FILE.json`")
@@ -84,23 +86,41 @@ def read_report(path: Path) -> Report:
         raise InputError(
             f"{path} has format_version {version}, and this llmctl reads {FORMAT_VERSION}; upgrade it"
         )
+    if not _is_shallow(report, DEEPEST_NESTING):
+        raise InputError(f"{path} is nested more than {DEEPEST_NESTING} levels deep, which no report is")
     return report
+
+
+def _is_shallow(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    parts = value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_is_shallow(part, levels - 1) for part in parts)
 
 
 def require_writable(path: Path) -> None:
     """Say before the work, not after it, that a result can't be saved."""
-    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
-    if os.path.isdir(path):
-        raise InputError(f"{path} is a folder; name a file to write")
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
+    target = Path(os.path.realpath(path))
+    try:
+        if stat.S_ISDIR(target.stat().st_mode):
+            raise InputError(f"{path} is a folder; name a file to write")
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not _is_special(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(f"{path} can't be written, since {folder} is not a writable folder")
 
 
 def write_whole(path: Path, data: bytes) -> None:
     """An earlier file of this name stays whole until the new one is."""
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     staged = target.with_name(f".llmctl-{os.getpid()}.partial")
     try:
+        if _is_special(path):
+            path.write_bytes(data)
+            return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             staged.write_bytes(data)
@@ -108,4 +128,13 @@ def write_whole(path: Path, data: bytes) -> None:
         finally:
             staged.unlink(missing_ok=True)
     except OSError as error:
-        raise LlmctlError(f"{path} could not be written: {error.strerror}") from None
+        raise _unwritable(path, error) from None
+
+
+def _is_special(path: Path) -> bool:
+    """A device or a pipe, such as /dev/null, is written to and never replaced."""
+    return path.exists() and not path.is_file()
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path} could not be written: {error.strerror}; choose another place for it")

@@ -1,27 +1,48 @@
-"""Writing a report in the format that its file's extension names."""
+"""Writing a report as the kind of file that its name's extension asks for."""
 
 import csv
 import io
 import json
+import logging
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from llmctl.bench.gates import failures_of
+from llmctl.bench.page import render_page
 from llmctl.bench.report import Report, flatten, require_writable, write_whole
-from llmctl.bench.tables import printable, tables_of
+from llmctl.bench.tables import cell_text, tables_of
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.host.files import expand_path
+
+logger = logging.getLogger(__name__)
 
 
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"--report {path}: the name must end in one of {', '.join(_FORMATS)}")
-    require_writable(path)
+def check_destination(path: Path, in_use: Mapping[str, str | Path | None]) -> None:
+    """`in_use` holds the other files of the command, each under a description."""
+    if path.suffix.lower() not in _RENDERERS:
+        raise InputError(f"--report {path}: the name must end in one of {', '.join(_RENDERERS)}")
+    require_writable(path := expand_path(path))
+    for what, other in in_use.items():
+        if other and os.path.realpath(expand_path(other)) == os.path.realpath(path):
+            raise InputError(f"--report would overwrite {other}, which is {what}; choose another name")
 
 
-def write_report(report: Report, path: Path) -> None:
-    write_whole(path, _FORMATS[path.suffix.lower()](report).encode())
+def write_reports(report: Report, paths: Sequence[Path]) -> None:
+    """Write as many of the files as can be written, and then name the others."""
+    problems = []
+    for path in paths:
+        try:
+            write_whole(expand_path(path), _RENDERERS[path.suffix.lower()](report).encode())
+        except InputError as error:
+            problems.append(str(error))
+        else:
+            logger.info("Wrote %s", path)
+    if problems:
+        raise InputError("\n".join(problems))
 
 
 def _json(report: Report) -> str:
@@ -43,9 +64,8 @@ def _csv(report: Report) -> str:
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(
-            value
-        )  # Else it is a formula.
+        is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+        return "'" * is_formula + cell_text(value)
 
     rows, out = _rows(report), io.StringIO()
     names = list(dict.fromkeys(name for row in rows for name in row))
@@ -78,9 +98,11 @@ def _markdown(report: Report) -> str:
 
 
 def _junit(report: Report) -> str:
-    """A test case for each gate, or a single passing one, with the metrics as properties."""
+    """A test case for each gate and each failed part, or one that passes. The metrics are properties."""
     name = f"llmctl.{report['kind']}"
-    gates = report.get("gates") or [{"gate": "completed", "met": True, "detail": "no gate was given"}]
+    failed = [{"gate": part, "met": False, "detail": reason} for part, reason in failures_of(report)]
+    completed = {"gate": "completed", "met": True, "detail": "no gate was given"}
+    gates = [*report.get("gates", ()), *failed] or [completed]
     counts = {
         "tests": str(len(gates)),
         "failures": str(sum(not gate["met"] for gate in gates)),
@@ -93,26 +115,20 @@ def _junit(report: Report) -> str:
     properties = ElementTree.SubElement(suite, "properties")
     for key, value in flatten(report).items():
         if value is not None:
-            ElementTree.SubElement(properties, "property", name=printable(key), value=printable(str(value)))
+            ElementTree.SubElement(properties, "property", name=cell_text(key), value=cell_text(str(value)))
     for gate in gates:
-        case = ElementTree.SubElement(suite, "testcase", classname=name, name=printable(gate["gate"]))
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name=cell_text(gate["gate"]))
         if not gate["met"]:
-            ElementTree.SubElement(case, "failure", message=printable(gate["detail"]))
-        ElementTree.SubElement(case, "system-out").text = printable(gate["detail"])
+            ElementTree.SubElement(case, "failure", message=cell_text(gate["detail"]))
+        ElementTree.SubElement(case, "system-out").text = cell_text(gate["detail"])
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
 
 
-def _html(report: Report) -> str:
-    from llmctl.bench.page import render_page
-
-    return render_page(report)
-
-
-_FORMATS: dict[str, Callable[[Report], str]] = {
+_RENDERERS: dict[str, Callable[[Report], str]] = {
     ".json": _json,
     ".csv": _csv,
     ".md": _markdown,
     ".xml": _junit,
-    ".html": _html,
+    ".html": render_page,
 }

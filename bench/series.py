@@ -5,14 +5,12 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from llmctl.bench.benchmark import run_benchmark
 from llmctl.bench.report import Report, extra
-from llmctl.bench.sweep import Setting, label
+from llmctl.bench.sweep import Case, label
 from llmctl.bench.workload import Target, Workload, make_workload
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.backends.device import default_device
@@ -21,13 +19,6 @@ from llmctl.runtime.engine import Engine
 from llmctl.runtime.text.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Case:
-    recipe: Recipe
-    setting: Setting
-    trace: Path | None = None
 
 
 def run_series(
@@ -74,7 +65,7 @@ def _run_group(
 
 
 def _add_baseline(report: Report, engine: Engine, workload: Workload, dtype: torch.dtype) -> None:
-    from llmctl.bench.baseline import measure_transformers
+    from llmctl.bench.baseline import measure_transformers  # Its models take seconds to import.
 
     with extra(report, "baseline"):
         peer = measure_transformers(engine.checkpoint, workload, dtype, default_device())

@@ -3,6 +3,8 @@
 import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from llmctl.bench.gates import Gate
 from llmctl.bench.report import Report
@@ -13,6 +15,13 @@ Setting = dict[str, str]
 """Dotted recipe keys, or `recipe`, and their values as typed."""
 
 MOST_SETTINGS = 256
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: Recipe
+    setting: Setting
+    trace: Path | None = None
 
 
 def parse_sweeps(sweeps: Sequence[str]) -> list[Setting]:

@@ -34,14 +34,14 @@ def tables_of(report: Report) -> list[Table]:
         if report["kind"] != "compare"
     ]
     return [
-        Table(printable(table.title), [[printable(cell) for cell in row] for row in table.rows], table.header)
+        Table(cell_text(table.title), [[cell_text(cell) for cell in row] for row in table.rows], table.header)
         for table in (*parts, Table("Gates", verdicts))
         if table.rows
     ]
 
 
-def printable(text: str) -> str:
-    """Control characters spelled out, so that a name can't steer a terminal or break a file's format."""
+def cell_text(text: str) -> str:
+    """Every invisible character spelled out, line ends too, so that a name can't break out of its cell."""
     hidden = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
 
@@ -62,7 +62,7 @@ def _subject(report: Report) -> list[list[str]]:
     ranks = report.get("tensor_parallel_size", 1)
     return [
         ["Model", report["model"] + (" (RANDOM weights)" if report["weights"] == "random" else "")],
-        ["Precision", f"{weights} weights, {cache} cache"],
+        ["Precision", f"{weights} weights, {cache} KV cache"],
         [
             "Back end",
             f"{report['backend']} on {report['device']}" + (f", in {ranks} ranks" if ranks > 1 else ""),
@@ -132,7 +132,7 @@ def _throughput(report: Report) -> Iterator[list[str]]:
     yield ["Duration", f"{number(report['duration_s'])} s, {report['steps']:,.0f} steps"]
     yield ["Peak batch", f"{report['peak_batch']:,.0f}"]
     yield ["Share of ceiling", f"{ceiling['share']:.1%} of {number(ceiling['output_tokens_per_s'])} tokens/s"]
-    yield ["Cache hit rate", f"{report['cache_hit_rate']:.1%}"]
+    yield ["Prefix cache hit rate", f"{report['cache_hit_rate']:.1%}"]
     if (report["accepted_tokens_per_step"] or 1) != 1:
         yield ["Accepted tokens a step", number(report["accepted_tokens_per_step"])]
     if peer := report.get("baseline"):
@@ -167,7 +167,7 @@ def _profile(profile: dict[str, Any]) -> Iterator[Table]:
         ["ms a step", *(number(each["step_ms"]) for each in kinds.values())],
     ]
     for key, name in zip(
-        shares, ("Products", "Attention", "Other kernels", "Idle", "Idle between steps"), strict=True
+        shares, ("GEMMs", "Attention", "Other kernels", "Idle", "Idle between steps"), strict=True
     ):
         rows.append([name, *(f"{each[key]:.1%}" for each in kinds.values())])
     yield Table("Where a step's time goes", rows, ("", *kinds))

@@ -14,9 +14,7 @@ STEP = "llmctl step"
 TOP_KERNELS = 12
 
 _ATTENTION = re.compile(r"attention|fmha|flash", re.IGNORECASE)
-_PRODUCT = re.compile(
-    r"nvjet|gemm|gemv|xmma|cutlass|cublas|splitk|linear|matmul|aten::(add)?mm", re.IGNORECASE
-)
+_GEMM = re.compile(r"nvjet|gemm|gemv|xmma|cutlass|cublas|splitk|linear|matmul|aten::(add)?mm", re.IGNORECASE)
 
 
 @dataclass
@@ -31,7 +29,7 @@ class StepTime:
 
 
 def kind_of(kernel: str) -> str:
-    return "attention" if _ATTENTION.search(kernel) else "products" if _PRODUCT.search(kernel) else "other"
+    return "attention" if _ATTENTION.search(kernel) else "products" if _GEMM.search(kernel) else "other"
 
 
 def step_times(events: Sequence[Event], *, on_gpu: bool) -> list[StepTime]:

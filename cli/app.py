@@ -1,6 +1,5 @@
 """The `llmctl` command. Its modules import nothing heavy until a command runs."""
 
-import io
 import os
 import signal
 import sys
@@ -11,7 +10,9 @@ import typer
 
 from llmctl import __version__
 from llmctl.cli import cache, engines, measure, measure_compare, measure_eval, recipes, run, steps
-from llmctl.cli.guard import DebugOption, guarded
+from llmctl.cli.guard import DebugOption, guarded, report_error
+from llmctl.cli.streams import finish_stdout, protect_streams
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.parallel.leader import Leader
 
 app = typer.Typer(
@@ -49,7 +50,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": engines.doctor,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(guarded(command))
+    app.command(name)(guarded(command, output_is_the_work=command is run.run))
 
 for name, module in {"recipes": recipes, "cache": cache}.items():
     group = typer.Typer(help=module.HELP, no_args_is_help=True)
@@ -59,11 +60,17 @@ for name, module in {"recipes": recipes, "cache": cache}.items():
 
 
 def main() -> None:
+    protect_streams()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal's encoding lacks.
     # Leaving by an exception removes half-written folders and ends child processes.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     Leader.owns_process = True
-    app(prog_name="llmctl")
+    try:
+        app(prog_name="llmctl")
+    except SystemExit as ending:
+        if failure := finish_stdout():
+            error = InputError(f"stdout could not be written: {failure.strerror}; redirect it elsewhere")
+            status = report_error(error)
+            sys.exit(ending.code or status)
+        raise

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from llmctl.cli.options import JsonOption
+from llmctl.cli.terminal import printable
 
 
 def inspect(
@@ -45,8 +46,8 @@ def _show(report: dict[str, Any], as_json: bool) -> None:
             if isinstance(value, dict)
             else [_text(value)]
         )
-        table.add_row(key, "\n".join(lines))
-    Console(markup=False, highlight=False).print(table)
+        table.add_row(key, printable("\n".join(lines)))
+    Console(markup=False, emoji=False, highlight=False).print(table)
 
 
 def _text(value: Any) -> str:

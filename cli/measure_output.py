@@ -1,13 +1,14 @@
 """What `bench`, `eval` and `compare` share: their gate and report flags, and how a result is shown."""
 
 import json
-import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-logger = logging.getLogger(__name__)
+from llmctl.cli.options import JsonOption
 
 RESULTS = "Results"
 
@@ -27,13 +28,31 @@ ReportOption = Annotated[
 ]
 
 
-def report_files(paths: list[Path] | None) -> list[Path]:
-    from llmctl.bench.report_files import check_destination
+@dataclass(frozen=True)
+class OutputFlags:
+    report: ReportOption = None
+    as_json: JsonOption = False
 
-    files = [path.expanduser() for path in paths or ()]
-    for file in files:
-        check_destination(file)
-    return files
+    def check(self, in_use: Mapping[str, str | Path | None]) -> None:
+        """Refuse, before the work, a report that can't be saved or would replace one of `in_use`."""
+        from llmctl.bench.report_files import check_destination
+
+        for file in self.report or ():
+            check_destination(file, in_use)
+
+    def deliver(self, report: dict[str, Any]) -> None:
+        """Show and save the result, and only then fail on its gates."""
+        from llmctl.bench.gates import enforce
+        from llmctl.bench.report_files import write_reports
+
+        try:
+            if self.as_json:
+                print(json.dumps(report, allow_nan=False))
+            else:
+                print_tables(report)
+        finally:
+            write_reports(report, self.report or ())
+        enforce(report)
 
 
 def print_tables(report: dict[str, Any]) -> None:
@@ -55,20 +74,3 @@ def print_tables(report: dict[str, Any]) -> None:
             table.add_row(*row)
         console.print(part.title, style="bold")
         console.print(table)
-
-
-def deliver(report: dict[str, Any], files: list[Path], as_json: bool) -> None:
-    """Show and save the result, and only then fail on its gates."""
-    from llmctl.bench.gates import enforce
-    from llmctl.bench.report_files import write_report
-
-    try:
-        if as_json:
-            print(json.dumps(report, allow_nan=False))
-        else:
-            print_tables(report)
-    finally:
-        for file in files:
-            write_report(report, file)
-            logger.info("Wrote %s", file)
-    enforce(report)

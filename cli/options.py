@@ -1,14 +1,14 @@
 """The flags that several commands share, and what they select."""
 
 import glob
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llmctl.recipes.errors import InputError
-
 if TYPE_CHECKING:
+    from llmctl.api.selection import Selection
     from llmctl.recipes.schema import Recipe
     from llmctl.runtime.engine import Engine
 
@@ -57,45 +57,27 @@ ExtraOptionsOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+@dataclass(frozen=True)
+class RecipeFlags:
+    recipe: RecipeOption = None
+    engine: EngineOption = None
+    model: ModelOption = None
+    backend: BackendOption = None
+    overrides: SetOption = None
+    extra_options: ExtraOptionsOption = None
+
+    def selection(self) -> "Selection":
+        from llmctl.api.selection import Selection
+
+        return Selection(**vars(self))
+
+
+def select_recipe(*flags: Any) -> "tuple[Recipe, Engine | None]":
+    """The recipe and the engine for flags in the order of `RecipeFlags`."""
+    return RecipeFlags(*flags).selection().load()
+
+
 def meet_ranks(recipe: "Recipe", opened: "Engine | None") -> None:
-    """Under torchrun, leave the rest of a command to rank 0, which alone reads input and gives results."""
-    from llmctl.api import pipeline
-    from llmctl.runtime.parallel.torchrun import World
+    from llmctl.api import selection
 
-    if world := World.find():
-        world.require_size(recipe.build.tensor_parallel_size)
-    pipeline.meet_ranks(recipe, opened)
-
-
-def select_recipe(
-    recipe: str | None = None,
-    engine: Path | None = None,
-    model: str | None = None,
-    backend: str | None = None,
-    overrides: list[str] | None = None,
-    extra_options: Path | None = None,
-    *,
-    or_last_built: bool = False,
-    check_plans: bool = True,
-) -> "tuple[Recipe, Engine | None]":
-    """The recipe that the flags describe, and the engine if they name one. Nothing heavy is imported.
-
-    With `or_last_built`, no flags mean the engine last built in this folder, else fp8.yaml.
-    """
-    from llmctl.api import pipeline
-    from llmctl.recipes.loader import load_recipe
-
-    source: Recipe | str | None = recipe
-    opened = None
-    if engine and (recipe or model):
-        raise InputError(f"--engine and {'--recipe' if recipe else '--model'} both say what to use; give one")
-    if not (engine or recipe or model):
-        if not or_last_built:
-            raise InputError("say what to use, for example --recipe fp8.yaml or --model NAME_OR_DIR")
-        source, opened = pipeline.last_built()
-    if model and not recipe and pipeline.is_engine(model):
-        engine, model = Path(model), None
-    if engine:
-        source, opened = pipeline.open_engine(engine, check_plans=check_plans)
-    values = {key: value for key, value in (("model", model), ("backend", backend)) if value is not None}
-    return load_recipe(source, extra_options=extra_options, values=values, overrides=overrides or ()), opened
+    selection.meet_ranks(recipe, opened)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from llmctl.cli import options
+from llmctl.cli.terminal import printable
 from llmctl.recipes.errors import InputError
 
 HELP = "List, show and check recipes."
@@ -69,7 +70,7 @@ def check(
         if as_json:
             print(json.dumps({"recipe": recipe, "problems": found}))
         elif not found:
-            print(f"{recipe}: ok")
+            print(printable(f"{recipe}: ok"))
     if problems:
         raise InputError("\n".join(problems))
 

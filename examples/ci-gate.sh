@@ -3,9 +3,12 @@
 #
 #   examples/ci-gate.sh RECIPE TEXTS [BASELINE.json]
 #
-# TEXTS is a file of text that the recipe does not calibrate on. BASELINE.json is the bench.json of an
-# earlier run on the same kind of machine. Every check runs, and its reports land in $REPORTS.
-# Exit status: 0 all is well, 3 a limit was missed, else that of the command that could not run.
+# TEXTS is a file of text that the recipe does not calibrate on. Every check runs, and its reports land in
+# $REPORTS. Exit status: 0 all is well, 3 a limit was missed, else that of the command that could not run.
+#
+# BASELINE.json is the bench.json of an earlier run on the same kind of machine. If there is no such file
+# yet, the first run that passes becomes it. If it is $REPORTS/bench.json itself, each run is written to
+# $REPORTS/latest.json, and replaces the baseline only if it passes. Any other baseline is never replaced.
 set -u
 
 if [ $# -lt 2 ] || [ $# -gt 3 ]; then
@@ -27,22 +30,40 @@ check() {
     esac
 }
 
-# The baseline is often the last run's report, which this run is about to replace.
-if [ -n "$baseline" ]; then
-    mkdir -p "$REPORTS" && cp "$baseline" "$REPORTS/previous.json" || exit 2
+# Whether the baseline, which may not exist yet, is the report of this name.
+baseline_is() {
+    [ "$baseline" -ef "$REPORTS/$1" ] ||
+        { [ "$(dirname "$baseline")" -ef "$REPORTS" ] && [ "$(basename "$baseline")" = "$1" ]; }
+}
+
+mkdir -p "$REPORTS" "$(dirname "$baseline")" || exit 2
+if baseline_is eval.json; then
+    echo "$baseline is where this script writes its evaluation; choose another baseline" >&2
+    exit 2
 fi
+result=$REPORTS/bench.json
+if baseline_is bench.json; then
+    result=$REPORTS/latest.json
+fi
+rm -f "$REPORTS/compare.xml" "$REPORTS/compare.md"  # An earlier run's verdict must not stand for this one.
 
 check bench --recipe "$recipe" --repeat 3 \
     --require "output_tokens_per_s>=$MIN_TOKENS_PER_S" --require "ttft_ms.p99<=$MAX_TTFT_MS" \
-    --report "$REPORTS/bench.json" --report "$REPORTS/bench.xml" --report "$REPORTS/bench.html"
+    --report "$result" --report "$REPORTS/bench.xml" --report "$REPORTS/bench.html"
 
 check eval --recipe "$recipe" --task agreement --dataset "$texts" \
     --require "perplexity_ratio<=$MAX_PERPLEXITY_RATIO" \
     --report "$REPORTS/eval.json" --report "$REPORTS/eval.xml"
 
-if [ -n "$baseline" ]; then
-    check compare "$REPORTS/previous.json" "$REPORTS/bench.json" --max-regression "$MAX_REGRESSION" \
+if [ -e "$baseline" ]; then
+    check compare "$baseline" "$result" --max-regression "$MAX_REGRESSION" \
         --report "$REPORTS/compare.xml" --report "$REPORTS/compare.md"
+elif [ -n "$baseline" ]; then
+    echo "warning: there is no $baseline yet, so nothing is compared; a passing run becomes it" >&2
 fi
 
+# Only a run that passed may become the baseline, so a retry is held to the same figures.
+if [ $status -eq 0 ] && [ -n "$baseline" ] && { [ ! -e "$baseline" ] || baseline_is bench.json; }; then
+    cp "$result" "$baseline.partial" && mv "$baseline.partial" "$baseline" || exit 2
+fi
 exit $status

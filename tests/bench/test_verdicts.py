@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from llmctl.bench.compare import compare
 from llmctl.bench.gates import BENCH_METRICS, Gate, enforce
+from llmctl.bench.metrics import combine
 from llmctl.bench.report import read_report
 from llmctl.bench.sweep import conclude, parse_sweeps
 from llmctl.recipes.errors import GateError, InputError
@@ -86,6 +87,53 @@ def test_the_same_requests_from_a_moved_file_are_the_same_workload():
 def test_a_damaged_metric_never_passes(speed):
     with pytest.raises(InputError, match="no usable output_tokens_per_s"):
         compare(report(), report(speed), 5)
+
+
+@pytest.mark.parametrize("speed", [10**400, 1e308, float("inf")], ids=["integer", "large", "infinite"])
+def test_a_number_that_would_overflow_never_passes(speed):
+    for old, new in ((report(), report(speed)), (report(), report(1, stdev=speed))):
+        with pytest.raises(InputError, match="no usable"):
+            compare(old, new, 5)
+
+
+def test_an_old_report_without_its_throughput_is_damaged():
+    with pytest.raises(InputError, match="old report has no usable output_tokens_per_s"):
+        compare(report(None), report(1), 5)
+
+
+@pytest.mark.parametrize("runs", [[], {}, None, 3, [1], [report(), report(1)]])
+def test_damaged_runs_never_pass(runs):
+    with pytest.raises(InputError, match="`runs` is damaged"):
+        compare(report(runs=runs), report(runs=runs), 5)
+
+
+def scores(perplexity, error):
+    return {"kind": "eval", "perplexity": perplexity, "perplexity_stderr": error}
+
+
+def test_the_standard_errors_of_scores_are_their_noise(caplog):
+    result = compare(scores(20, 0.3), scores(21.1, 0.4), 1)
+    assert (result["changes"][0]["noise"], failed(result)) == (pytest.approx(5), [])
+    assert "raise --samples" in caplog.text
+    assert failed(compare(scores(20, 0.3), scores(21.3, 0.4), 1)) == ["perplexity"]
+    assert compare(scores(20, None), scores(21, None), 1)["changes"][0]["noise"] == 0  # A single text.
+
+
+def test_a_regression_is_not_excused_by_the_scatter_that_it_brings():
+    assert failed(compare(scores(20, 0.3), scores(1e6, 9e5), 5)) == ["perplexity"]
+
+    def repeated(*speeds):
+        return {**report(), **combine([{"output_tokens_per_s": speed} for speed in speeds])}
+
+    assert failed(compare(repeated(990.0, 1010.0), repeated(10.0, 800.0), 5)) == ["output_tokens_per_s"]
+    assert failed(compare(repeated(990.0, 1010.0), repeated(10.0, 1000.0), 5)) == []
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf"), None])
+@pytest.mark.parametrize("relation", [">=", "<=", ">", "<", "=="])
+def test_a_gate_is_met_only_by_a_finite_number(value, relation):
+    outcome = Gate.parse(f"output_tokens_per_s{relation}5", BENCH_METRICS).check(report(value))
+    assert (outcome["met"], outcome["value"]) == (False, None)
 
 
 def test_sweeps_are_compared_setting_by_setting():

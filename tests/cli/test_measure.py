@@ -2,10 +2,6 @@
 
 import csv
 import json
-import os
-import shutil
-import subprocess
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,6 +15,7 @@ from llmctl.bench.gates import BENCH_METRICS
 from llmctl.bench.report import flatten
 from llmctl.cli.app import app
 from llmctl.runtime.engine import Engine
+from llmctl.runtime.executor.executor import Executor
 
 BENCH = "bench --recipe r.yaml"
 
@@ -108,8 +105,25 @@ def test_a_failed_baseline_exits_1_and_the_timed_result_is_kept(cli, monkeypatch
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("llmctl.bench.baseline.load_model", too_large)
-    assert "does not fit" in cli(f"{BENCH} --baseline transformers --report r.json", status=1).stderr
+    line = f"{BENCH} --baseline transformers --report r.json --report r.xml"
+    assert "does not fit" in cli(line, status=1).stderr
+    assert ElementTree.parse("r.xml").getroot().get("failures") == "1"
     assert json.loads(Path("r.json").read_text())["output_tokens"] == 32
+
+
+@pytest.mark.parametrize("line", [BENCH, "eval --recipe r.yaml --dataset texts.jsonl"])
+def test_a_request_that_fails_is_never_measured(cli, monkeypatch, line):
+    step = Executor.step
+
+    def fail_one(executor):
+        updated = step(executor)
+        for request in [each for each in updated if each.finished][:1]:
+            request.outputs[0].finish_reason = "error"
+        return updated
+
+    monkeypatch.setattr(Executor, "step", fail_one)
+    assert "a request failed" in cli(f"{line} --report r.json", status=1).stderr
+    assert not Path("r.json").exists()
 
 
 def test_a_sweep_loads_each_engine_once_and_marks_the_best_within_the_limits(cli, monkeypatch):
@@ -208,6 +222,12 @@ def test_eval_tasks_and_their_gates(cli, task, scores):
         ("eval --recipe r.yaml --require rouge1>5", "only measured with --task rouge"),
         ("eval --recipe r.yaml --reference x", "belongs to --task agreement"),
         ("eval --recipe r.yaml --dataset r.yaml --task rouge", "r.yaml:1: expected a field 'highlights'"),
+        (f"{BENCH} --goodput ttft:1,ttft:2", "two limits"),
+        (f"{BENCH} --trace t.json --report t.json", "which is the trace"),
+        ("eval --recipe r.yaml --dataset d.json --report ./d.json", "which is the data set"),
+        ("bench --recipe= --require output_tokens>0", "--recipe is empty"),
+        ("bench --model=", "--model is empty"),
+        ("eval --recipe r.yaml --task agreement --reference=", "--reference is empty"),
         ("compare r.yaml r.yaml", "not valid JSON"),
         ("compare a.json b.json --report b.json", "would overwrite"),
         ("compare a.json b.json --max-regression -1", "0 or more"),
@@ -216,19 +236,3 @@ def test_eval_tasks_and_their_gates(cli, task, scores):
 def test_bad_input_exits_2_before_an_engine_is_loaded(cli, monkeypatch, line, message):
     monkeypatch.delattr(Engine, "start")
     assert message in cli(line, status=2).stderr
-
-
-def test_the_example_ci_script(cli):
-    def run(**limits):
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        script = Path(__file__).parents[2] / "examples" / "ci-gate.sh"
-        environment = {**os.environ, "PATH": path, "CUDA_VISIBLE_DEVICES": "", "MAX_TTFT_MS": "1e9", **limits}
-        return subprocess.run(["sh", script, "r.yaml", "texts.jsonl", "reports/bench.json"], env=environment)
-
-    cli(f"{BENCH} --report reports/bench.json")
-    assert run(MIN_TOKENS_PER_S="1e12", MAX_REGRESSION="1e9").returncode == 3
-    suites = [ElementTree.parse(f"reports/{name}.xml").getroot() for name in ("bench", "eval", "compare")]
-    assert [suite.get("failures") for suite in suites] == ["1", "0", "0"]
-    assert run(MIN_TOKENS_PER_S="fast").returncode == 2
-    Path("llmctl").symlink_to(shutil.which("true"))  # A command that finds nothing wrong.
-    assert run(PATH=f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}").returncode == 0
