@@ -153,6 +153,12 @@ class _Source:
         return cls(folder, final, [__version__, quant.checkpoint_key(recipe, folder)])
 
 
+def find_source(recipe: Recipe) -> tuple[Path, bool]:
+    """The model's folder, checked as for a build, and whether it is the checkpoint already."""
+    source = _Source.of(recipe)
+    return source.folder, source.final
+
+
 def _engine(recipe: Recipe) -> Engine:
     builder.check_targets(recipe)
     source = _Source.of(recipe)

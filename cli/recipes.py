@@ -58,14 +58,13 @@ def check(
     extra_options: options.ExtraOptionsOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Report all that is wrong in recipes, without downloading or loading anything."""
+    """Report what is wrong in recipes and in the local models that they name. Nothing is downloaded."""
+    from llmctl.api.check import problems_of
+
     problems = []
     for recipe in recipes:
-        found = []
-        try:
-            options.select_recipe(recipe, None, model, backend, overrides, extra_options)
-        except InputError as error:
-            found = str(error).splitlines()
+        flags = options.RecipeFlags(recipe, None, model, backend, overrides, extra_options)
+        found = problems_of(flags.selection())
         problems += found
         if as_json:
             print(json.dumps({"recipe": recipe, "problems": found}))
