@@ -1,0 +1,104 @@
+"""The experts' kernels against the plugin's reference: in the interpreter on a CPU, compiled on a GPU."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from llmctl.runtime.kernels import experts as launcher
+from llmctl.runtime.kernels.expert_tiles import ExpertTiles, GemmTiles, RouterTiles
+from llmctl.runtime.kernels.group_scales import quantize_groups
+from llmctl.runtime.kernels.routing import Router, route
+from llmctl.runtime.weights import fp8_groups
+from llmctl.runtime.weights.experts import Encoding
+from tests.expert_cases import GPU_TOLERANCES, Shape, experts_case, routed_tokens
+from tests.interpreter import mend_interpreter
+from tests.kernel_cases import relative_error
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
+F32, F16 = torch.float32, torch.float16
+ROUTER = RouterTiles(16, 16, 2, 2, 16)
+RAGGED = Shape(160, 160, 5, 2)
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    torch.manual_seed(0)
+    if DEVICE == "cpu":
+        mend_interpreter(monkeypatch)
+
+
+def error_of(plugin, state, x):
+    got, expected = torch.full_like(x, torch.nan), torch.empty_like(x, dtype=F32)
+    plugin.kernel(got, x, *state)
+    plugin.reference(expected, x, *state)
+    return relative_error(got, expected)
+
+
+def tolerance(encoding, dtype):
+    if encoding in (Encoding.FP8, Encoding.FP8_BLOCKS):
+        return GPU_TOLERANCES[encoding] if DEVICE == "cuda" else 2e-3
+    return 1e-5 if dtype == F32 else 1e-3
+
+
+@pytest.mark.parametrize("encoding", Encoding)
+@pytest.mark.parametrize(("tokens", "dtype", "limit"), [(1, F16, 0.0), (19, F32, 1.5)])
+def test_each_encoding_with_sizes_that_fill_no_tile(encoding, tokens, dtype, limit):
+    plugin, state = experts_case(
+        RAGGED._replace(limit=limit), encoding, dtype, DEVICE, renormalize=tokens > 1
+    )
+    assert error_of(plugin, state, routed_tokens(tokens, plugin, state)) < tolerance(encoding, dtype)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "tiles"),
+    [
+        (Encoding.PLAIN, GemmTiles(64, 128, 64, 4, 2, tma=True)),
+        (Encoding.FP8, GemmTiles(16, 128, 128, 4, 2)),
+        (Encoding.FP8_BLOCKS, GemmTiles(16, 128, 256, 4, 2)),
+        (Encoding.FP8_BLOCKS, GemmTiles(64, 128, 128, 8, 2, tma=True)),
+        (Encoding.MXFP4, GemmTiles(32, 128, 128, 4, 2)),
+    ],
+)
+def test_overloaded_and_empty_experts(encoding, tiles, monkeypatch):
+    monkeypatch.setattr(launcher, "expert_tiles", lambda *_: ExpertTiles(ROUTER, tiles, tiles))
+    plugin, state = experts_case(RAGGED, encoding, F16, DEVICE)
+    x = routed_tokens(tiles.rows + 3, plugin, state, skewed=True)
+    counts = plugin.route(x, state[0], None)[1].flatten().bincount(minlength=5).tolist()
+    assert (counts[0], counts[1], counts[4]) == (0, len(x), 0)
+    assert error_of(plugin, state, x) < tolerance(encoding, F16)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_routes_list_each_assignment_once_whatever_the_rows_hold():
+    plugin, state = experts_case(Shape(64, 16, 20, 3), Encoding.PLAIN, F32, DEVICE)
+    router, _, gate_up, _ = plugin.weights(*state)
+    x = routed_tokens(37, plugin, state)
+    x[0], x[1], x[2] = 0.0, torch.nan, torch.inf
+    routes, _, _ = route(x, Router(router, None, 3, True), gate_up, ROUTER)
+    choices = torch.full((37 * 3,), -1, device=DEVICE)
+    for expert, count in enumerate(routes.counts.tolist()):
+        choices[routes.members[expert, :count]] = expert
+    gates, expected = plugin.route(x[3:], router, None)
+    assert routes.counts.sum() == len(choices)
+    assert choices.view(37, 3).tolist() == [[0, 1, 2]] * 3 + expected.tolist()
+    torch.testing.assert_close(routes.gates[3:], gates)
+
+
+def test_a_tokens_result_is_the_same_in_any_company_and_in_place():
+    plugin, state = experts_case(Shape(64, 32, 4, 3), Encoding.PLAIN, F16, DEVICE)
+    x = routed_tokens(9, plugin, state)
+    together, others = torch.empty_like(x), x.flip(0)
+    others[:4] = torch.nan
+    plugin.kernel(together, x, *state)
+    plugin.kernel(others, others, *state)
+    assert torch.equal(others.flip(0)[:5], together[:5])
+
+
+def test_quantize_groups():
+    x = torch.randn(11, 300, device=DEVICE) * torch.logspace(-3, 3, 300, device=DEVICE)
+    x[3, :128] = 0
+    (codes, scales), (expected, expected_scales) = quantize_groups(x), fp8_groups.quantize_groups(x)
+    torch.testing.assert_close(scales, expected_scales, rtol=1e-6, atol=0)
+    assert relative_error(codes, expected) < 1e-3
