@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +12,24 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from llmctl.api import last_build
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.host import store
+from llmctl.runtime.host import staging, store
+from llmctl.runtime.host.store import DIGEST, KINDS
 
 logger = logging.getLogger(__name__)
 
-KINDS = ("checkpoint", "engine")
-NOTES = ("digests", "tokenizers")
-"""Folders of small files that only save time."""
+BY_PRODUCTS = {
+    "digests": DIGEST,
+    "tokenizers": rf"{DIGEST}\.json",
+    "tensorrt": DIGEST,
+    "logs": rf"build-{DIGEST}\.log",
+    "locks": rf"(checkpoint|engine)s-.*-{DIGEST}",
+    last_build.FOLDER: rf"{DIGEST}\.json",
+}
+"""The cache's other folders, each with the names that llmctl gives there. Any other file is a user's."""
+PARTIAL = r"\.llmctl-\w+\.partial"
+"""A file whose writer was killed."""
 
 
 @dataclass(frozen=True)
@@ -35,24 +46,21 @@ def folder_for(kind: str, model: str, key: Any) -> Path:
 
 
 def mark_used(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        os.utime(folder)
+    if store.is_entry(folder):
+        with contextlib.suppress(OSError):
+            os.utime(folder)
 
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Hold an entry's lock, so that a second process waits for the result and does not repeat the work."""
-    try:
+    with _changing():
         lock = _lock(folder)
         try:
             lock.acquire(timeout=0)
         except Timeout:
             logger.info("Waiting for another process that is writing %s", folder)
             lock.acquire()
-    except OSError as error:
-        raise InputError(
-            f"the cache {store.home()} can't be written: {error.strerror}; set LLMCTL_HOME to another folder"
-        ) from error
     try:
         yield
     finally:
@@ -63,31 +71,82 @@ def entries() -> list[Entry]:
     """The most recently used first."""
     found = []
     for kind in KINDS:
-        for marker in (store.home() / f"{kind}s").glob(f"*/{store.MARKER}"):
+        for folder in filter(store.is_entry, _listing(f"{kind}s")):
             with contextlib.suppress(FileNotFoundError):
-                size = sum(file.stat().st_size for file in marker.parent.rglob("*") if file.is_file())
-                found.append(Entry(kind, marker.parent, size, marker.parent.stat().st_mtime))
+                found.append(Entry(kind, folder, size_of(folder), folder.stat().st_mtime))
     return sorted(found, key=lambda entry: -entry.last_used)
+
+
+def by_products() -> list[Path]:
+    """All that llmctl keeps besides the entries: TensorRT's kernels, logs, locks and notes that save time.
+
+    The note of a working folder's last build is not among them while that folder exists. Without it, a bare
+    `bench` there would measure the default recipe as if nothing had been built.
+    """
+    return [
+        path
+        for name, pattern in BY_PRODUCTS.items()
+        for path in _listing(name)
+        if re.fullmatch(PARTIAL, path.name)
+        or (re.fullmatch(pattern, path.name) and (name != last_build.FOLDER or last_build.is_obsolete(path)))
+    ]
+
+
+def size_of(path: Path) -> int:
+    size = 0
+    for file in (path, *path.rglob("*")):
+        with contextlib.suppress(FileNotFoundError):
+            size += file.stat().st_size if file.is_file() else 0
+    return size
 
 
 def remove(entry: Entry) -> bool:
     """False if another process is writing the entry."""
-    try:
-        with _lock(entry.folder).acquire(timeout=0):
-            store.remove_folder(entry.folder)
-    except Timeout:
-        return False
+    with _changing():
+        try:
+            with _lock(entry.folder).acquire(timeout=0):
+                staging.remove_folder(entry.folder)
+        except Timeout:
+            return False
     return True
 
 
-def remove_leftovers(*, notes: bool) -> None:
-    """Remove what killed builds left, and optionally the small files that only save time."""
+def remove_abandoned() -> None:
+    """Remove what killed builds left."""
     for kind in KINDS:
-        store.remove_abandoned(store.home() / f"{kind}s")
-    for name in NOTES if notes else ():
-        for file in (store.home() / name).glob("*"):
-            if re.fullmatch(r"[0-9a-f]{20}", file.stem):
-                file.unlink(missing_ok=True)
+        staging.remove_abandoned(store.home() / f"{kind}s")
+
+
+def remove_by_products() -> None:
+    with _changing():
+        for path in by_products():
+            if path.parent.name == "locks":
+                with (
+                    contextlib.suppress(Timeout),
+                    FileLock(path, timeout=0),
+                ):  # A running build keeps its own.
+                    path.unlink(missing_ok=True)
+            elif path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
+
+def _listing(name: str) -> list[Path]:
+    try:
+        return sorted((store.home() / name).iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise InputError(f"the cache {store.home()} can't be read: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _changing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise staging.unwritable_cache(error.strerror) from error
 
 
 def _lock(folder: Path) -> FileLock:

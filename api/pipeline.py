@@ -1,14 +1,13 @@
 """The chain from a recipe to a checkpoint to an engine, with each result cached by what shapes it."""
 
-import json
 import logging
-import shutil
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llmctl import __version__, builder, quant
-from llmctl.api import cache
+from llmctl.api import cache, last_build, soundness
 from llmctl.quant.record import CalibrationRecord
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
@@ -19,8 +18,8 @@ from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.checkpoint.shard import check_divides
 from llmctl.runtime.engine import Engine, ranks
-from llmctl.runtime.host import machine, store
-from llmctl.runtime.host.files import read_json
+from llmctl.runtime.host import machine, marker, staging
+from llmctl.runtime.host.files import expand_path
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +29,14 @@ DEFAULT_RECIPE = "fp8.yaml"
 def checkpoint_for(recipe: Recipe, output: Path | None = None) -> Checkpoint:
     """The recipe's checkpoint, from the cache if it is there, and copied to `output` if that is given."""
     if output:
-        store.check_replaceable(output := output.expanduser())
+        staging.check_replaceable(output := expand_path(output))
     source = _Source.of(recipe)
     folder = _checkpoint(recipe, source)
     if output and source.final:
         return quant.quantize(recipe, output, source.folder)
-    if output:
-        store.copy_folder(folder, output)
+    if output and os.path.realpath(output) != os.path.realpath(folder):
+        with staging.staged_copy(folder, marker.contents(folder), output):
+            pass
     return Checkpoint.open(output or folder)
 
 
@@ -66,40 +66,40 @@ def _engine_to_run(recipe: Recipe, opened: Engine | None) -> Engine:
 
 def build(recipe: Recipe, opened: Engine | None = None, output: Path | None = None) -> Engine:
     """What `llmctl build` does. An `opened` engine is built again from its own checkpoint."""
-    if output:
-        store.check_replaceable(output := output.expanduser())
     if opened:
         _check_against(opened, recipe)
+    elif output:
+        staging.check_replaceable(expand_path(output))
+    last_build.note_start()
+    if opened:
         engine = builder.rebuild_engine(opened, recipe, output)
     else:
         engine = _engine(recipe)
         if output:
             engine = save_engine(engine, recipe, output)
-        elif _as_used(engine, recipe) != engine.recipe:
+        elif engine.with_run_settings(recipe) != engine.recipe:
             logger.info("Its manifest keeps the run settings it was first built with; --output saves these")
-    store.remember(_last_built_note(), json.dumps({"engine": str(engine.folder), "recipe": recipe.to_dict()}))
+    last_build.note_result(engine, recipe)
     return engine
 
 
 def save_engine(engine: Engine, recipe: Recipe, output: Path) -> Engine:
     """Copy an engine, with the recipe's run settings as its defaults. Its build limits stay."""
-    output = output.expanduser()
-    manifest = engine.manifest.model_copy(update={"recipe": _as_used(engine, recipe)})
-    if (there := _sound_engine(output)) and there.manifest == manifest:
+    output = expand_path(output)
+    manifest = engine.manifest.model_copy(update={"recipe": engine.with_run_settings(recipe)})
+    carried = [MANIFEST] if os.path.realpath(output) == os.path.realpath(engine.folder) else []
+    staging.check_replaceable(output, carried)
+    if (there := soundness.sound_engine(output)) and there.manifest == manifest:
         return there
-    if output.resolve() != engine.folder.resolve() and output.resolve().is_relative_to(
-        engine.folder.resolve()
-    ):
-        raise InputError(f"{output} is inside the engine that it would be a copy of; name another folder")
-    with store.staged_folder(output) as staged:
-        shutil.copytree(engine.folder, staged, dirs_exist_ok=True)
+    engine.verify(reread=False)
+    with staging.staged_copy(engine.folder, manifest.files, output, carried) as staged:
         manifest.write(staged)
     return Engine.open(output)
 
 
 def is_engine(path: str | Path) -> bool:
-    folder = Path(path).expanduser()
-    return (folder / MANIFEST).is_file() and not (folder / "config.json").is_file()
+    folder = expand_path(path)
+    return os.path.isfile(folder / MANIFEST) and not os.path.isfile(folder / "config.json")
 
 
 def open_engine(folder: Path, *, check_plans: bool = True) -> tuple[Recipe, Engine]:
@@ -109,18 +109,12 @@ def open_engine(folder: Path, *, check_plans: bool = True) -> tuple[Recipe, Engi
 
 
 def last_built() -> tuple[Recipe, Engine | None]:
-    """The engine last built in the working folder, else the default recipe. Logs which."""
-    try:
-        note = read_json(_last_built_note(), required=False)
-        if note:
-            engine = Engine.open(Path(note["engine"]))
-            logger.info("Using the engine last built in this folder: %s", engine.folder)
-            return _as_used(engine, Recipe.from_dict(note["recipe"])), engine
-        logger.info("Using %s, since no engine has been built in this folder", DEFAULT_RECIPE)
-    except (ValueError, KeyError) as error:
-        logger.warning(
-            "using %s, since the engine last built here can't be opened: %s", DEFAULT_RECIPE, error
-        )
+    """The engine last built in the working folder, or the default recipe if none ever was. Logs which."""
+    if found := last_build.recall():
+        logger.info("Using the engine last built in this folder: %s", found[1].folder)
+        cache.mark_used(found[1].folder)
+        return found
+    logger.info("Using %s, since no engine has been built in this folder", DEFAULT_RECIPE)
     return load_recipe(DEFAULT_RECIPE), None
 
 
@@ -139,6 +133,7 @@ class _Source:
             raise InputError(
                 f"{recipe.model} is an engine; its model is in {Path(recipe.model) / CHECKPOINT}"
             )
+        soundness.check_model(expand_path(recipe.model))
         gpu, wanted = machine.find_gpu(), recipe.quantization
         fp8 = wanted and "fp8" in (wanted.algo, wanted.kv_cache)
         if fp8 and gpu and int(gpu.target[2:]) < 89 and not recipe.build.targets:
@@ -169,13 +164,14 @@ def _engine(recipe: Recipe) -> Engine:
     folder = cache.folder_for("engine", recipe.model, [source.key, key])
 
     def cached() -> Engine | None:
-        engine = _sound_engine(folder)
+        engine = soundness.sound_engine(folder)
         # `build --engine` may have rebuilt it in place, to another recipe.
         return engine if engine and builder.build_key(engine.recipe) == key else None
 
     if not (engine := cached()):
         with cache.writing(folder):
             if not (engine := cached()):
+                _warn_if_replacing(folder)
                 return builder.build_engine(recipe, _checkpoint(recipe, source), folder)
     logger.info("Cache hit: the engine is up to date")
     cache.mark_used(folder)
@@ -189,12 +185,14 @@ def _checkpoint(recipe: Recipe, source: _Source) -> Path:
         _review(recipe, source.folder, cached=False)
         return source.folder
     folder = cache.folder_for("checkpoint", recipe.model, source.key)
-    with cache.writing(folder):
-        if cached := _sound_checkpoint(folder):
-            logger.info("Cache hit: the checkpoint is up to date")
-            cache.mark_used(folder)
-        else:
-            quant.quantize(recipe, folder, source.folder)
+    if not (cached := soundness.is_sound_checkpoint(folder)):  # A hit needs no lock, so no writable cache.
+        with cache.writing(folder):
+            if not (cached := soundness.is_sound_checkpoint(folder)):
+                _warn_if_replacing(folder)
+                quant.quantize(recipe, folder, source.folder)
+    if cached:
+        logger.info("Cache hit: the checkpoint is up to date")
+        cache.mark_used(folder)
     _review(recipe, folder, cached=cached)
     return folder
 
@@ -214,28 +212,9 @@ def _review(recipe: Recipe, checkpoint: Path, *, cached: bool) -> None:
         logger.warning("quantization.max_perplexity_increase is not checked, since nothing was calibrated")
 
 
-def _sound_checkpoint(folder: Path) -> bool:
-    try:
-        Checkpoint.open(folder).weight_files()
-    except InputError:
-        return False
-    return not _changed_after(folder / store.MARKER)
-
-
-def _sound_engine(folder: Path) -> Engine | None:
-    try:
-        engine = Engine.open(folder)
-        if _changed_after(folder / MANIFEST):
-            engine.verify()
-    except InputError:
-        return None
-    return engine
-
-
-def _changed_after(last: Path) -> bool:
-    """Whether a file of a folder is newer than the one that was written last."""
-    files = (file for file in last.parent.rglob("*") if file.is_file() and file.name != store.MARKER)
-    return not last.exists() or any(file.stat().st_mtime_ns > last.stat().st_mtime_ns for file in files)
+def _warn_if_replacing(entry: Path) -> None:
+    if entry.exists():
+        logger.warning("%s has been damaged or changed since it was cached, so it is made again", entry)
 
 
 def _check_against(engine: Engine, recipe: Recipe) -> None:
@@ -252,14 +231,3 @@ def _check_against(engine: Engine, recipe: Recipe) -> None:
             f"{engine.folder} holds Python code that came with its model; if you trust it, "
             "set trust_remote_code=true"
         )
-
-
-def _as_used(engine: Engine, recipe: Recipe) -> Recipe:
-    """The engine's recipe, with those keys of another that shape no engine."""
-    return engine.recipe.model_copy(
-        update={key: getattr(recipe, key) for key in ("backend", "runtime", "bench")}
-    )
-
-
-def _last_built_note() -> Path:
-    return store.home() / "last-built" / f"{store.value_digest(str(Path.cwd()))}.json"

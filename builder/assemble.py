@@ -1,8 +1,8 @@
 """Writing an engine folder, whole or not at all."""
 
 import logging
+import os
 import platform
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,16 @@ from llmctl.builder.targets import check_targets, choose_toolchain, plan_spec
 from llmctl.builder.weight_check import require_finite
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.artifact.manifest import CHECKPOINT, FORMAT_VERSION, FileEntry, Manifest
+from llmctl.runtime.artifact.manifest import CHECKPOINT, FORMAT_VERSION, MANIFEST, FileEntry, Manifest
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.hub import copy_model_files, model_files
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.host import machine, store
-from llmctl.runtime.host.files import read_json
+from llmctl.runtime.host import machine
+from llmctl.runtime.host.digests import hash_files
+from llmctl.runtime.host.files import expand_path, read_json
 from llmctl.runtime.host.progress import progress
+from llmctl.runtime.host.staging import staged_folder
 from llmctl.runtime.plugins.user import plugin_files, with_plugins
 
 logger = logging.getLogger(__name__)
@@ -52,7 +54,8 @@ def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
     toolchain = choose_toolchain(recipe)
     spec = None if isinstance(toolchain, str) else plan_spec(recipe, toolchain, source)
     versions = {name: version for name in PACKAGES if (version := machine.version_of(name))}
-    with store.staged_folder(output) as folder:
+    in_place = os.path.realpath(checkpoint.parent) == os.path.realpath(expand_path(output))
+    with staged_folder(output, carried=[MANIFEST] if in_place else []) as folder:
         _copy_checkpoint(source, folder / CHECKPOINT, with_code=recipe.trust_remote_code)
         if spec is None:
             logger.info("Building no TensorRT plans, because %s", toolchain)
@@ -89,7 +92,7 @@ def rebuild_engine(engine: Engine, recipe: Recipe | None = None, output: Path | 
             raise InputError(
                 f"rebuilding an engine keeps its checkpoint; to change `{key}`, build from a recipe"
             )
-    engine.verify(CHECKPOINT)
+    engine.verify(CHECKPOINT, reread=False)
     return build_engine(recipe, engine.checkpoint.folder, output or engine.folder)
 
 
@@ -101,9 +104,7 @@ def _copy_checkpoint(source: Checkpoint, target: Path, *, with_code: bool) -> No
 
 def _list_files(folder: Path) -> dict[str, FileEntry]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    with ThreadPoolExecutor() as pool:
-        digests = pool.map(store.file_digest, paths)
     return {
         path.relative_to(folder).as_posix(): FileEntry(size=path.stat().st_size, sha256=digest)
-        for path, digest in zip(paths, digests, strict=True)
+        for path, digest in zip(paths, hash_files(paths), strict=True)
     }

@@ -57,7 +57,7 @@ def _describe(cause: str, log: str) -> str:
     lines = [f"the plans were not built: {cause}. `--backend torch` needs none."]
     path: Path = store.home() / "logs" / f"build-{store.value_digest(log)}.log"
     if log.strip():
-        store.remember(path, log)
-        lines.append(f"The end of its log, {path}:" if path.exists() else "The end of its log:")
+        kept = store.remember(path, log)
+        lines.append(f"The end of its log, {path}:" if kept else "The end of its log:")
         lines += [f"  {line[:300]}" for line in log.strip().splitlines()[-LINES_QUOTED:]]
     return "\n".join(lines)

@@ -52,7 +52,9 @@ def prune(
         float | None,
         typer.Option("--older-than", metavar="DAYS", min=0, help=f"Unused so long. Default: {DEFAULT_DAYS}."),
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Remove every entry, and the kernels and logs.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be removed.")] = False,
 ) -> None:
     """Remove cached entries. Folders written with --output, and downloaded models, are never touched."""
@@ -78,8 +80,13 @@ def prune(
             print(entry.folder)
         else:
             logger.warning("%s is being written, and is kept", entry.folder)
+    if everything and (size := sum(map(cache.size_of, cache.by_products()))):
+        freed += size
+        logger.info("Kernels, logs and notes: %s", decimal(size))
     if not dry_run:
-        cache.remove_leftovers(notes=everything)
+        cache.remove_abandoned()
+        if everything:
+            cache.remove_by_products()
     logger.info("%s %s", "Would free" if dry_run else "Freed", decimal(freed))
 
 

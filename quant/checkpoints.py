@@ -15,7 +15,7 @@ from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.formats.modelopt import ALGO_NAMES
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.data.corpus import check_local, local_path, text_of
-from llmctl.runtime.host import machine, store
+from llmctl.runtime.host import machine, staging
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
     source = source or hub.fetch_model(
         recipe.model, weights=pretrained, trust_remote_code=recipe.trust_remote_code
     )
-    with store.staged_folder(output) as staged:
+    with staging.staged_folder(output) as staged:
         if not pretrained:
             hub.copy_model_files(hub.model_files(source, weights=False), source, staged)
             _declare_random(recipe.quantization, source, staged)

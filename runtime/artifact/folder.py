@@ -1,7 +1,7 @@
 """An engine folder: opening it, verifying it, and what it lets a recipe ask for."""
 
+import os
 import shlex
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,9 +12,9 @@ from llmctl.runtime.artifact.choice import Choice, choose_backend
 from llmctl.runtime.artifact.manifest import CHECKPOINT, PLANS, Manifest
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.host.digests import remembered_digests
 from llmctl.runtime.host.files import expand_path
 from llmctl.runtime.host.machine import Gpu
-from llmctl.runtime.host.store import file_digest
 
 LIMITS = ("max_batch_size", "max_num_tokens", "max_seq_len", "max_beam_width")
 
@@ -26,30 +26,15 @@ class EngineFolder:
     checkpoint: Checkpoint
 
     @classmethod
-    def open(cls, folder: Path, *, check_plans: bool = True) -> Self:
-        """Read the manifest and check each file's size. `verify` also checks what the files hold."""
+    def open(cls, folder: Path, *, check_plans: bool = True, reread: bool = False) -> Self:
+        """Read the manifest, and refuse a folder whose files differ from it.
+
+        A file is read on its first use on this machine and after it has changed, or always with `reread`.
+        """
         folder = expand_path(folder).absolute()
         manifest = Manifest.read(folder)
-        for name, entry in manifest.files.items():
-            path = folder / name
-            if not check_plans and name.startswith(f"{PLANS}/"):
-                continue
-            if not path.resolve().is_relative_to(folder.resolve()):
-                raise _damaged(folder, name, "is a link that leads out of the engine folder")
-            if not path.is_file():
-                raise _damaged(folder, name, "is missing")
-            if (size := path.stat().st_size) != entry.size:
-                how = "truncated" if size < entry.size else "altered"
-                raise _damaged(folder, name, f"is {how}: it has {size:,} bytes, not {entry.size:,}")
-        for part in (CHECKPOINT, PLANS) if check_plans else (CHECKPOINT,):
-            for path in (folder / part).glob("[!._]*"):
-                if (name := f"{part}/{path.name}") not in manifest.files and not path.is_dir():
-                    raise InputError(f"{folder / name} is not in the manifest; remove it, or build again")
-        try:
-            return cls(folder, manifest, Checkpoint.open(folder / CHECKPOINT))
-        except InputError:
-            _verify(folder, manifest, CHECKPOINT)  # Damage is the likelier cause, and the clearer message.
-            raise
+        _verify(folder, manifest, "" if check_plans else CHECKPOINT, reread)
+        return cls(folder, manifest, Checkpoint.open(folder / CHECKPOINT))
 
     @property
     def recipe(self) -> Recipe:
@@ -64,9 +49,18 @@ class EngineFolder:
         resets += " --set build.library=auto" if built.library != "auto" else ""
         return f"{_rebuild_command(self.folder)} --backend tensorrt{resets}"
 
-    def verify(self, under: str = "") -> None:
-        """Compare the files whose paths start with `under` with their digests."""
-        _verify(self.folder, self.manifest, under)
+    def with_run_settings(self, other: Recipe) -> Recipe:
+        """Its recipe, with those keys of another that shape no engine."""
+        return self.recipe.model_copy(
+            update={key: getattr(other, key) for key in ("backend", "runtime", "bench")}
+        )
+
+    def verify(self, under: str = "", *, reread: bool = True) -> None:
+        """Compare the files whose paths start with `under` with the manifest.
+
+        Without `reread`, only those are read that have changed since they were last compared.
+        """
+        _verify(self.folder, self.manifest, under, reread)
 
     def choose_backend(self, recipe: Recipe, gpu: Gpu | None) -> Choice:
         """The back end that runs the recipe on that GPU, and why."""
@@ -103,13 +97,34 @@ class EngineFolder:
         return recipe.model_copy(update={"build": build})
 
 
-def _verify(folder: Path, manifest: Manifest, under: str) -> None:
-    names = [name for name in manifest.files if name.startswith(under)]
-    with ThreadPoolExecutor() as pool:
-        digests = list(pool.map(file_digest, (folder / name for name in names)))
-    for name, digest in zip(names, digests, strict=True):
-        if digest != manifest.files[name].sha256:
+def _verify(folder: Path, manifest: Manifest, under: str, reread: bool) -> None:
+    files = {name: entry for name, entry in manifest.files.items() if name.startswith(under)}
+    try:
+        for name, entry in files.items():
+            _check_size(folder, name, entry.size)
+        for part in (CHECKPOINT, PLANS):
+            for path in (folder / part).rglob("*"):
+                name = path.relative_to(folder).as_posix()
+                hidden = "/." in name or "/_" in name
+                if name.startswith(under) and name not in files and not hidden and not path.is_dir():
+                    raise InputError(f"{path} is not in the manifest; move it out of the engine folder")
+        digests = remembered_digests([folder / name for name in files], reread=reread)
+    except OSError as error:
+        raise InputError(f"{error.filename or folder} can't be read: {error.strerror}") from None
+    for name, digest in zip(files, digests, strict=True):
+        if digest != files[name].sha256:
             raise _damaged(folder, name, "is altered: its digest is not the manifest's")
+
+
+def _check_size(folder: Path, name: str, expected: int) -> None:
+    path = folder / name
+    if not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+        raise _damaged(folder, name, "is a link that leads out of the engine folder")
+    if not path.is_file():
+        raise _damaged(folder, name, "is missing")
+    if (size := path.stat().st_size) != expected:
+        how = "truncated" if size < expected else "altered"
+        raise _damaged(folder, name, f"is {how}: it has {size:,} bytes, not {expected:,}")
 
 
 def _rebuild_command(folder: Path) -> str:

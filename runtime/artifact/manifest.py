@@ -1,5 +1,6 @@
 """An engine folder's manifest.json."""
 
+import os
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -57,9 +58,9 @@ class Manifest(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
-        if not folder.is_dir():
+        if not os.path.isdir(folder):
             raise InputError(f"{folder}: no such engine folder; `llmctl build` makes one")
-        if not path.is_file():
+        if not os.path.lexists(path):
             raise InputError(f"{folder} is not an engine: it has no {MANIFEST}; `llmctl build` makes one")
         values = read_json(path)
         version = values.get("format_version")

@@ -14,8 +14,7 @@ LIBRARIES = ("llmctl", "torch", "triton", RTX, FULL, "onnx", "transformers", "nv
 
 def describe_engine(folder: Path) -> dict[str, Any]:
     """Raises an InputError that names the file if one differs from the manifest."""
-    engine = EngineFolder.open(folder)
-    engine.verify()
+    engine = EngineFolder.open(folder, reread=True)
     manifest, checkpoint, gpu = engine.manifest, engine.checkpoint, machine.find_gpu()
     choice = choose_backend("auto", manifest.plans, gpu, "auto", engine.rebuild_command)
     plans = [name for name in manifest.files if name.endswith(".plan")]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.artifact.folder import EngineFolder
+from llmctl.runtime.artifact.manifest import CHECKPOINT
 from llmctl.runtime.checkpoint.shard import check_divides
 from llmctl.runtime.engine.ranks import job_for, meet_ranks
 from llmctl.runtime.host.team import ALONE
@@ -24,6 +25,7 @@ class Engine(EngineFolder):
         The ranks of a `tensor_parallel_size` above 1 are started or joined, unless they are given.
         """
         recipe = self.within_limits(recipe or self.recipe)
+        self.verify(CHECKPOINT, reread=False)  # It may have been opened long ago.
         size, spawned = recipe.build.tensor_parallel_size, False
         with ExitStack() as on_failure:
             if size > 1:

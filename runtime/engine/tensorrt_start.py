@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 
 from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.artifact.folder import EngineFolder
@@ -45,11 +46,9 @@ def _load(engine: EngineFolder, spec: PlanSpec, gpu: Gpu, setup: Setup, team: Te
     # What is learned about plans on a machine is kept outside the engine, which may be shared or read-only.
     files = {name: entry.sha256 for name, entry in engine.manifest.files.items() if name.startswith(PLANS)}
     local = store.home() / "tensorrt" / store.value_digest([files, gpu.name, gpu.cuda, spec.version])
-    changed = [(engine.folder / name).stat().st_mtime_ns for name in files]
-    passed = local / f"passed-{store.value_digest(changed)}"
-    trusted = all(team.gather(passed.exists()))  # The check needs every rank.
-    if not trusted:
-        engine.verify(PLANS)
+    passed = local / "passed"
+    trusted = all(team.gather(os.path.exists(passed)))  # The check needs every rank.
+    engine.verify(PLANS, reread=False)
     program = Program.read(engine.folder, setup.checkpoint.plan_prefix)
     paths = [engine.folder / PLANS / step.plan for step in program.steps if isinstance(step, RunPlan)]
     kernels, problem = local / f"{setup.checkpoint.plan_prefix}kernels", ""
@@ -60,7 +59,7 @@ def _load(engine: EngineFolder, spec: PlanSpec, gpu: Gpu, setup: Setup, team: Te
     if problem := next(filter(None, team.gather(problem)), ""):
         raise PlanError(problem)
     backend = TensorRTBackend(setup, program, plans, pad=spec.library == RTX)
-    if spec.library == RTX and not kernels.exists():
+    if spec.library == RTX and not os.path.exists(kernels):
         logger.info("TensorRT compiles its kernels for this GPU, which later starts reuse")
     backend.warm_up()
     if not trusted:

@@ -113,7 +113,8 @@ def test_the_last_build_is_remembered_for_each_folder_with_its_run_settings(reci
     assert pipeline.last_built()[1] is None
     monkeypatch.chdir(tmp_path)
     cache.remove(*cache.entries())
-    assert pipeline.last_built()[1] is None
+    with pytest.raises(InputError, match="last built in this folder can't be used"):
+        pipeline.last_built()
 
 
 def test_an_engine_cannot_vouch_for_its_own_code(recipe, tmp_path):

@@ -17,6 +17,8 @@ from safetensors.torch import load_file, save_file
 from llmctl import LLM, SamplingParams
 from llmctl.builder import build_engine
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.artifact.manifest import Manifest
+from llmctl.runtime.host.store import file_digest
 from llmctl.runtime.parallel import group
 from llmctl.runtime.parallel.spawn import spawn
 from tests.engine_cases import PROMPTS, recipe_for
@@ -143,7 +145,10 @@ def test_damage_that_only_another_rank_reads_is_reported_as_bad_input(tiny_llama
     file = folder / "checkpoint" / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     tensors["model.layers.1.mlp.up_proj.weight"][-1, 0] = float("nan")
-    save_file(tensors, file, {"format": "pt"})  # The size stays, which is all that opening an engine checks.
+    save_file(tensors, file, {"format": "pt"})
+    manifest = Manifest.read(folder)
+    manifest.files["checkpoint/model.safetensors"].sha256 = file_digest(file)
+    manifest.write(folder)
     with pytest.raises(InputError, match=r"^rank 1: .*up_proj.weight holds NaN"):
         LLM(folder, tensor_parallel_size=2)
 
