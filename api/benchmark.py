@@ -102,7 +102,7 @@ def _recipes(
 
 
 def _goodput_limits(texts: Sequence[str]) -> dict[str, str]:
-    limits = {}
+    limits: dict[str, str] = {}
     for pair in re.split(r"[,\s]+", " ".join(texts).strip()) if texts else ():
         match = re.fullmatch(r"(ttft|tpot|e2e)l?(?:_ms)?[:=](.+)", pair.lower())
         if not match:

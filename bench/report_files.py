@@ -102,7 +102,7 @@ def _junit(report: Report) -> str:
     name = f"llmctl.{report['kind']}"
     failed = [{"gate": part, "met": False, "detail": reason} for part, reason in failures_of(report)]
     completed = {"gate": "completed", "met": True, "detail": "no gate was given"}
-    gates = [*report.get("gates", ()), *failed] or [completed]
+    gates: list[dict[str, Any]] = [*report.get("gates", ()), *failed] or [completed]
     counts = {
         "tests": str(len(gates)),
         "failures": str(sum(not gate["met"] for gate in gates)),

@@ -15,7 +15,7 @@ def ungrouped(command: Command) -> Command:
     groups = {
         name: inspect.signature(parameter.annotation).parameters
         for name, parameter in parameters.items()
-        if dataclasses.is_dataclass(parameter.annotation)
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation)
     }
 
     @functools.wraps(command)

@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from llmctl.cli.app import app
+from tests.format_cases import tiny_awq, tiny_compressed, tiny_gptq
+from tests.tiny_models import save_tiny_model
 
 WEIGHTS = Path("model/model.safetensors")
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -76,6 +78,21 @@ def test_it_refuses_tensors_that_do_not_fit_the_config(damage, message):
     for line in ("recipes check r.yaml", "run -r r.yaml Hello"):
         result = cli(line)
         assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        tiny_awq,
+        tiny_gptq,
+        tiny_compressed,
+        lambda folder: save_tiny_model(folder, "gemma3_text"),
+        lambda folder: save_tiny_model(folder, "qwen3", shard_size="100KB"),
+    ],
+)
+def test_it_accepts_sound_models(save):
+    save(Path("other").absolute())
+    assert cli("recipes check r.yaml --model other").output == "r.yaml: ok\n"
 
 
 def test_random_weights_need_only_the_config():
