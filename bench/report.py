@@ -7,13 +7,13 @@ import os
 import platform
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmctl.recipes.errors import InputError, LlmctlError
-from llmctl.runtime.host.files import expand_path, read_json
+from llmctl.runtime.host.files import expand_path, read_json, replacing
 from llmctl.runtime.host.machine import version_of
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 Report = dict[str, Any]
 
 FORMAT_VERSION = 1
-DEEPEST_NESTING = 64
 LATENCIES = ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms")
 STATISTICS = ("mean", "p50", "p90", "p99", "min", "p25", "p75", "p95", "max")
 
@@ -86,16 +85,7 @@ def read_report(path: Path) -> Report:
         raise InputError(
             f"{path} has format_version {version}, and this llmctl reads {FORMAT_VERSION}; upgrade it"
         )
-    if not _is_shallow(report, DEEPEST_NESTING):
-        raise InputError(f"{path} is nested more than {DEEPEST_NESTING} levels deep, which no report is")
     return report
-
-
-def _is_shallow(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return True
-    parts = value.values() if isinstance(value, dict) else value
-    return levels > 0 and all(_is_shallow(part, levels - 1) for part in parts)
 
 
 def require_writable(path: Path) -> None:
@@ -115,18 +105,9 @@ def require_writable(path: Path) -> None:
 
 def write_whole(path: Path, data: bytes) -> None:
     """An earlier file of this name stays whole until the new one is."""
-    target = Path(os.path.realpath(path))
-    staged = target.with_name(f".llmctl-{os.getpid()}.partial")
     try:
-        if _is_special(path):
-            path.write_bytes(data)
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            staged.write_bytes(data)
-            staged.replace(target)
-        finally:
-            staged.unlink(missing_ok=True)
+        with nullcontext(path) if _is_special(path) else replacing(path) as target:
+            target.write_bytes(data)
     except OSError as error:
         raise _unwritable(path, error) from None
 
