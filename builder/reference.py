@@ -53,7 +53,7 @@ def make_probes(
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         ops = TwinOps(dtype, pool)
         ops.state = prompt_state(probe_setup(checkpoint, cpu, dtype, limits), prompts * 2)
-        logits, twin = decode(ops, WeightReader(checkpoint, dtype, cpu).model()).chunk(2)
+        logits, twin = decode(ops, WeightReader(checkpoint, dtype, cpu, mapped=True).model()).chunk(2)
     return Probes(prompts, logits.clone(), MARGIN * logit_error(twin, logits) + FLOOR)
 
 

@@ -43,7 +43,7 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
             compiler.compile(graph, [{TOKENS: rows, SAMPLES: rows}], path)
             advance()
 
-        model = WeightReader(part, dtype, torch.device("cpu")).model()
+        model = WeightReader(part, dtype, torch.device("cpu"), mapped=True).model()
         adapted = part.config if recipe.build.enable_lora else None
         if spec.library == RTX:
             return SegmentOps(dtype, compile_graph).record(model, adapted)

@@ -1,17 +1,23 @@
 """Calibration from end to end: choose the text, measure the ranges, export, and see what was lost."""
 
-import gc
 import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
+from safetensors import SafetensorError
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llmctl.quant import modelopt_steps
+from llmctl.quant.memory import is_out_of_memory, release_memory
+from llmctl.quant.own_samples import own_samples
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
-from llmctl.quant.samples import dataset_samples, own_samples
+from llmctl.quant.samples import dataset_samples
 from llmctl.quant.settings import group_size, sample_count
 from llmctl.quant.smoothing import finish_awq
 from llmctl.recipes.errors import InputError, LlmctlError
@@ -37,13 +43,41 @@ def calibrate(recipe: Recipe, source: Checkpoint, folder: Path) -> None:
         require_fp8(device)
     try:
         # Not cuDNN's attention, which plans anew for every length, and so for every sampled token.
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        with sdpa_kernel(attention), _advising(device, about_samples=False):
             _calibrate(recipe, source, folder, device)
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            "the GPU ran out of memory while calibrating; lower quantization.calibration.max_seq_len, "
-            "or calibrate on the CPU with CUDA_VISIBLE_DEVICES set to nothing"
-        ) from error
+    except SafetensorError as error:
+        # safetensors has only its own type of error, also for a full disk.
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
+
+
+@contextmanager
+def _advising(device: torch.device, *, about_samples: bool) -> Iterator[None]:
+    """Explain a lack of memory that no smaller pass could avoid."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        if device.type == "cuda":
+            place = "the GPU"
+            remedy = (
+                "calibrate on the CPU with `CUDA_VISIBLE_DEVICES= llmctl quantize` and the same recipe, "
+                "after which commands on the GPU take that checkpoint from the cache"
+            )
+        else:
+            place, remedy = (
+                "this machine",
+                "run `llmctl quantize --output DIR` on a larger one, and use DIR as the model",
+            )
+        if about_samples:
+            raise InputError(
+                f"{place} ran out of memory while calibrating, even on one sample at a time; "
+                f"lower quantization.calibration.max_seq_len, or {remedy}"
+            ) from None  # With no cause, so that the outer `_advising` lets it pass.
+        raise InputError(f"{place} ran out of memory holding the model for calibration; {remedy}") from error
 
 
 def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.device) -> None:
@@ -55,27 +89,27 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
     texts = _read_dataset(wanted, tokenizer, count + extra, length)
 
     dtype = _working_dtype(config, device)
-    for _ in WeightReader(source, dtype, device).model().layers:
+    for _ in WeightReader(source, dtype, device, mapped=True).model().layers:
         pass  # Refuses missing and damaged tensors, which `transformers` would replace or let through.
-    model = modelopt_steps.load_model(source.folder, dtype, device)
+    model = modelopt_steps.load_model(source, dtype, device)
     dataset = wanted.dataset if texts else "self"
-    pool = texts or own_samples(model, config, tokenizer, count + extra, length)
-    samples, held_out, held_out_from = pool[:count], pool[count:], dataset
-    if len(samples) < count and wanted.samples != "auto":
-        logger.warning("%s holds only %d of the %d samples asked for", dataset, len(samples), count)
-    if not held_out:
-        held_out, held_out_from = own_samples(model, config, tokenizer, extra, length), "self"
+    with _advising(device, about_samples=True):
+        pool = texts or own_samples(model, config, tokenizer, count + extra, length)
+        samples, held_out, held_out_from = pool[:count], pool[count:], dataset
+        if len(samples) < count and wanted.samples != "auto":
+            logger.warning("%s holds only %d of the %d samples asked for", dataset, len(samples), count)
+        if not held_out:
+            held_out, held_out_from = own_samples(model, config, tokenizer, extra, length), "self"
 
-    before = model_perplexity(model, held_out)
-    logger.info("Calibrating on %d samples of %s (%s)", len(samples), dataset, device.type)
-    size = group_size(recipe.quantization, config) if algo == "int4_awq" else None
-    modelopt_steps.measure_ranges(model, algo, recipe.quantization.kv_cache, samples, size)
+        before = model_perplexity(model, held_out)
+        logger.info("Calibrating on %d samples of %s (%s)", len(samples), dataset, device.type)
+        size = group_size(recipe.quantization, config) if algo == "int4_awq" else None
+        modelopt_steps.measure_ranges(model, algo, recipe.quantization.kv_cache, samples, size)
     modelopt_steps.export(model, _stored_dtype(source), folder)
     if algo == "int4_awq":
         finish_awq(source, Checkpoint.open(folder))
     del model
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
 
     logger.info("Checking the checkpoint on held-out text")
     CalibrationRecord(

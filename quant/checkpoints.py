@@ -43,7 +43,7 @@ def used_as_it_is(recipe: Recipe, source: Path) -> bool:
 
 
 def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
-    """All that shapes what `quantize` writes."""
+    """All that shapes what `quantize` writes, except the device: a CPU's result also serves a GPU."""
     pretrained, wanted = recipe.weights == "pretrained", recipe.quantization
     key = {
         "model": fingerprint(hub.model_files(source, weights=pretrained)),
@@ -61,7 +61,6 @@ def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
     return {
         **key,
         "calibration": calibration,
-        "on_gpu": machine.find_gpu() is not None,
         "trust_remote_code": recipe.trust_remote_code,
         "modelopt": machine.version_of("nvidia-modelopt"),
     }
@@ -89,11 +88,18 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
 
             from llmctl.quant.calibration import calibrate
 
+            before = _file_versions(source)
             calibrate(recipe, Checkpoint.open(source), staged)
+            if _file_versions(source) != before:  # `transformers` works on a view of them.
+                raise InputError(f"{source} changed while it was being calibrated; run the command again")
             small = hub.model_files(source, weights=False)
             kept = [file for file in small if file.name not in ("config.json", QUANT_CONFIG)]
             hub.copy_model_files(kept, source, staged)
     return Checkpoint.open(output.expanduser())
+
+
+def _file_versions(folder: Path) -> dict[Path, tuple[int, int]]:
+    return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in hub.model_files(folder)}
 
 
 def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:

@@ -7,16 +7,19 @@ import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
+from llmctl.quant.memory import shrinking
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.weight_files import NAMING_KEY, stored_tensors
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.weights.fp8 import FP8_MAX
 
@@ -43,12 +46,24 @@ def _quiet() -> Iterator[None]:
                 transformers_logging.enable_progress_bar()
 
 
-def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    """Always the class of `transformers` itself, since that is the architecture that the runtime runs."""
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
+    """The model as `transformers` itself defines it, holding the very tensors that the runtime would read."""
+    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    vars(config).pop(NAMING_KEY, None)  # The export has its own files.
+    files = {file: load_file(file) for file in checkpoint.weight_files()}
+    tensors = {name: files[file][stored] for name, (file, stored) in stored_tensors(files).items()}
     with _quiet():
-        return AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, device_map={"": device}, trust_remote_code=False, use_safetensors=True
-        ).eval()
+        model, outcome = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=dtype,
+            device_map={"": device},
+            output_loading_info=True,
+        )
+    if missing := sorted(outcome["missing_keys"]):  # `transformers` has filled them with random numbers.
+        raise InputError(f"{checkpoint.folder}: the tensor {missing[0]} is missing from the checkpoint")
+    return model.eval()
 
 
 def measure_ranges(
@@ -58,16 +73,16 @@ def measure_ranges(
 
     AWQ goes through the samples again, to search for the smoothing under which rounding hurts least.
     """
-
-    passes = iter(["Calibrating"])
+    labels = iter(["Calibrating"])
 
     def run_samples(model: Any) -> None:
-        with progress(next(passes, "Searching for the smoothing"), len(samples)) as advance:
-            # Only samples of one length share a pass: padding would be measured too.
-            for length, group in itertools.groupby(sorted(samples, key=len), key=len):
-                for batch in torch.tensor(list(group)).split(TOKENS_A_PASS[model.device.type] // length or 1):
-                    model(batch.to(model.device), use_cache=False, logits_to_keep=1)
-                    advance(len(batch))
+        run = partial(_run_passes, model, samples, next(labels, "Searching for the smoothing"))
+        if algo == "int4_awq":
+            # ModelOpt weighs each pass alike, whatever it holds. With one sample in each, every sample
+            # counts the same on any device, and no pass could be smaller.
+            run(1)
+        else:
+            shrinking(TOKENS_A_PASS[model.device.type], run)  # A maximum does not mind a repeated sample.
 
     with _quiet(), torch.no_grad():
         import modelopt.torch.quantization as mtq
@@ -82,6 +97,18 @@ def measure_ranges(
         if kv_cache == "fp8":
             rules += mtq.FP8_KV_CFG["quant_cfg"]
         mtq.quantize(model, {"quant_cfg": rules, "algorithm": preset["algorithm"]}, run_samples)
+
+
+def _run_passes(model: Any, samples: Sequence[Sequence[int]], label: str, tokens: int) -> None:
+    """Only samples of one length share a pass, because padding would be measured too.
+
+    The longest come first, so that a lack of memory shows at once.
+    """
+    with progress(label, len(samples)) as advance:
+        for length, group in itertools.groupby(sorted(samples, key=len, reverse=True), key=len):
+            for batch in torch.tensor(list(group)).split(tokens // length or 1):
+                model(batch.to(model.device), use_cache=False, logits_to_keep=1)
+                advance(len(batch))
 
 
 def export(model: Any, stored_as: torch.dtype, folder: Path) -> None:
@@ -107,7 +134,7 @@ def simulation(original: Path, quantized: Path, device: torch.device | None = No
     checkpoint = Checkpoint.open(quantized)
     if checkpoint.algo not in ("none", "fp8"):
         raise InputError(f"{quantized} is {checkpoint.algo}; only FP8 exports can be simulated")
-    model = load_model(original, torch.float32, device or torch.device("cpu"))
+    model = load_model(Checkpoint.open(original), torch.float32, device or torch.device("cpu"))
     measure_ranges(model, checkpoint.algo, checkpoint.kv_cache, [[0, 1]])
     quantizers = {
         "weight_scale": "weight_quantizer",

@@ -6,39 +6,52 @@ from contextlib import closing
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from llmctl.quant.memory import shrinking
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.start import start_executor
 from llmctl.runtime.scheduler.request import SamplingParams
 
+TOKENS_A_STEP = 1024
+FEWEST_TOKENS = 16
+
 
 @torch.no_grad()
 def model_perplexity(model: Any, samples: Sequence[Sequence[int]]) -> float:
-    loss = 0.0
-    for sample in samples:
-        ids = torch.tensor([sample], device=model.device)
-        loss += model(ids, labels=ids, use_cache=False).loss.item() * (len(sample) - 1)
-    return _perplexity(loss, samples)
+    """A sample's logits can take more memory than all else, so they may be computed a few rows at a time."""
+
+    def total_loss(rows: int) -> float:
+        loss = 0.0
+        for sample in samples:
+            ids = torch.tensor(sample, device=model.device)
+            for places in torch.arange(len(sample) - 1, device=model.device).split(rows):
+                logits = model(ids[None], use_cache=False, logits_to_keep=places).logits[0]
+                loss += F.cross_entropy(logits.float(), ids[places + 1], reduction="sum").item()
+        return loss
+
+    return _perplexity(shrinking(max(map(len, samples)), total_loss, least=FEWEST_TOKENS), samples)
 
 
 def runtime_perplexity(
     checkpoint: Checkpoint, samples: Sequence[Sequence[int]], device: torch.device
 ) -> float:
     """On the `torch` back end. A sample must be shorter than the model's context."""
-    recipe = Recipe.from_dict(
-        {
-            "model": str(checkpoint.folder),
-            "build": {"max_batch_size": 4, "max_num_tokens": 1024, "max_seq_len": max(map(len, samples)) + 1},
-            "runtime": {"use_cuda_graph": False},
-        }
-    )
     params = SamplingParams(max_tokens=1, prompt_logprobs=True, detokenize=False)
-    with closing(start_executor(checkpoint, recipe, device=device)) as executor:
-        requests = [executor.submit(sample, params) for sample in samples]
-        while executor.has_work:
-            executor.step()
-    return _perplexity(-sum(sum(request.prompt_logprobs or ()) for request in requests), samples)
+
+    def total_loss(tokens: int) -> float:
+        limits = {"max_batch_size": 4, "max_num_tokens": tokens, "max_seq_len": max(map(len, samples)) + 1}
+        recipe = Recipe.from_dict(
+            {"model": str(checkpoint.folder), "build": limits, "runtime": {"use_cuda_graph": False}}
+        )
+        with closing(start_executor(checkpoint, recipe, device=device)) as executor:
+            requests = [executor.submit(sample, params) for sample in samples]
+            while executor.has_work:
+                executor.step()
+        return -sum(sum(request.prompt_logprobs or ()) for request in requests)
+
+    return _perplexity(shrinking(TOKENS_A_STEP, total_loss, least=FEWEST_TOKENS), samples)
 
 
 def _perplexity(loss: float, samples: Sequence[Sequence[int]]) -> float:

@@ -6,8 +6,10 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmctl.quant.settings import sample_count
 from llmctl.recipes.errors import GateError
 from llmctl.recipes.schema import QuantizationConfig
+from llmctl.runtime.host import machine
 from llmctl.runtime.host.files import read_json
 
 logger = logging.getLogger(__name__)
@@ -50,9 +52,10 @@ class CalibrationRecord:
         )
         remedy = "calibrate on more text, of the kind that the model will see"
         if wanted.kv_cache == "fp8":
-            remedy = f"try quantization.kv_cache: none, since FP8 caches ruin some models, or {remedy}"
+            remedy = f"try quantization.kv_cache: none, since an FP8 KV cache ruins some models, or {remedy}"
         if wanted.algo == "int4_awq":
             remedy = f"small models suffer most from INT4: try algo: fp8 or a smaller group_size, or {remedy}"
+        self._note_a_small_cpu_run(wanted)
         limit = wanted.max_perplexity_increase
         if limit is not None and not increase <= limit:
             raise GateError(f"{finding}, but quantization.max_perplexity_increase is {limit:g}%; {remedy}")
@@ -60,3 +63,12 @@ class CalibrationRecord:
             logger.info("%s", finding.capitalize())
         else:
             logger.warning("%s, which is a large loss; %s", finding, remedy)
+
+    def _note_a_small_cpu_run(self, wanted: QuantizationConfig) -> None:
+        if self.device == "cpu" and wanted.calibration.samples == "auto" and machine.find_gpu():
+            logger.info(
+                "It was calibrated on a CPU, on %d samples; to calibrate on more here, "
+                "set quantization.calibration.samples: %d",
+                self.samples,
+                sample_count(wanted, "cuda"),
+            )

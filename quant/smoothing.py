@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from llmctl.runtime.checkpoint.folder import Checkpoint
-from llmctl.runtime.checkpoint.weight_files import RESCALING_FILE
+from llmctl.runtime.checkpoint.weight_files import INDEX, RESCALING_FILE
 from llmctl.runtime.host.files import read_json
 from llmctl.runtime.weights.tensors import open_tensors
 
@@ -22,17 +22,17 @@ def finish_awq(original: Checkpoint, export: Checkpoint) -> None:
 def _moved_into_norms(original: Checkpoint, export: Checkpoint) -> dict[str, torch.Tensor]:
     """From the norms as they are stored, so that their rounding is accounted for too."""
     config, both = original.config, [open_tensors(checkpoint, CPU) for checkpoint in (original, export)]
-    frames: dict[str, torch.Tensor] = {}
+    moved: dict[str, torch.Tensor] = {}
     for layer in range(config.num_layers):
         for norm, block in zip(config.layers[layer].norms, config.layers[layer].blocks, strict=True):
-            product = next(iter(block.gemms))
+            key = next(iter(block.gemms))
             name = f"model.layers.{layer}.{norm}.weight"
             before, after = (
                 each.read(name, (config.hidden_size,)).float() + config.norm_offset for each in both
             )
             factors = torch.where((before == 0) | (after == 0), 1.0, after / before)
-            frames |= {f"{part.name}.input": factors.clone() for part in original.parts(layer, product)}
-    return frames
+            moved |= {f"{part.name}.input": factors.clone() for part in original.parts(layer, key)}
+    return moved
 
 
 def _move_into_up(export: Checkpoint) -> dict[str, torch.Tensor]:
@@ -41,13 +41,13 @@ def _move_into_up(export: Checkpoint) -> dict[str, torch.Tensor]:
     That changes no code, and saves each layer a pass over its widest activation.
     """
     stored, config = open_tensors(export, CPU), export.config
-    frames, factors, folded = {}, {}, set()
+    moved, factors, folded = {}, {}, set()
     for layer in range(config.num_layers):
-        up, down = (export.parts(layer, product)[-1].name for product in ("gate_up", "down"))
+        up, down = (export.parts(layer, key)[-1].name for key in ("gate_up", "down"))
         smoothing = stored.read(
             f"{down}.pre_quant_scale", (config.layers[layer].gemms["down"].depth,)
         ).float()
-        frames[f"{up}.output"], frames[f"{down}.input"] = smoothing.clone(), smoothing.clone()
+        moved[f"{up}.output"], moved[f"{down}.input"] = smoothing.clone(), smoothing.clone()
         factors[f"{up}.weight_scale"], factors[f"{up}.bias"] = smoothing[:, None], smoothing
         folded.add(f"{down}.pre_quant_scale")
     for file in export.weight_files():
@@ -58,8 +58,8 @@ def _move_into_up(export: Checkpoint) -> dict[str, torch.Tensor]:
         }
         save_file(tensors, file.with_suffix(".new"), {"format": "pt"})
         file.with_suffix(".new").replace(file)
-    index_file = export.folder / "model.safetensors.index.json"
+    index_file = export.folder / INDEX
     if index := read_json(index_file, required=False):
         index["weight_map"] = {name: file for name, file in index["weight_map"].items() if name not in folded}
         index_file.write_text(json.dumps(index, indent=2))
-    return frames
+    return moved

@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 from llmctl import load_recipe
 from llmctl.quant.modelopt_steps import load_model, simulation
 from llmctl.quant.perplexity import model_perplexity
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.hub import fetch_model
 from llmctl.runtime.data.corpus import read_texts
 
@@ -62,7 +63,9 @@ def main() -> None:
         "llmctl": ours["perplexity"],
         "modelopt": simulated,
         "difference_percent": difference,
-        "unquantized": model_perplexity(load_model(original, torch.float32, torch.device("cpu")), samples),
+        "unquantized": model_perplexity(
+            load_model(Checkpoint.open(original), torch.float32, torch.device("cpu")), samples
+        ),
     }
     print(json.dumps(result))
     sys.exit(0 if abs(difference) <= args.tolerance else 3)

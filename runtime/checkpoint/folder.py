@@ -1,7 +1,7 @@
 """What a checkpoint folder holds, read without importing torch."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.formats.base import Storage
 from llmctl.runtime.checkpoint.quant_config import declared_formats
 from llmctl.runtime.checkpoint.shard import Shard
-from llmctl.runtime.checkpoint.weight_files import find_weight_files
+from llmctl.runtime.checkpoint.weight_files import find_weight_files, read_rescaling
 from llmctl.runtime.host.files import read_json
 
 RANDOM_WEIGHTS = "random_weights.json"
@@ -52,13 +52,23 @@ class Checkpoint:
     """The part that one of several ranks holds. `config` then has that rank's heads and widths."""
     storage: Storage | None = None
     """How quantized projections are stored."""
+    rescaling: bytes | None = field(default=None, repr=False)
+    """AWQ's factors for adapters. Read now, since adapters arrive later, when the file may be another."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         config = ModelConfig.from_folder(folder)
         seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
         storage, kv_cache = declared_formats(folder)
-        return cls(folder, config, storage.algo if storage else "none", kv_cache, seed, storage=storage)
+        return cls(
+            folder,
+            config,
+            storage.algo if storage else "none",
+            kv_cache,
+            seed,
+            storage=storage,
+            rescaling=read_rescaling(folder),
+        )
 
     @property
     def whole_config(self) -> ModelConfig:

@@ -123,6 +123,14 @@ def name_in_model(stored: str) -> str:
     return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
 
 
+def read_rescaling(folder: Path) -> bytes | None:
+    path = folder / RESCALING_FILE
+    try:
+        return path.read_bytes() if path.is_file() else None
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}") from None
+
+
 def refuse_adapter(folder: Path) -> None:
     """`transformers` applies an adapter beside the model only if PEFT is installed, so it is ambiguous."""
     if not (folder / ADAPTER_CONFIG).exists():

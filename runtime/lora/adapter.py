@@ -12,7 +12,7 @@ from safetensors.torch import load
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.peft_config import WEIGHTS, PeftConfig
-from llmctl.runtime.lora.rescaling import adapter_frames
+from llmctl.runtime.lora.rescaling import rescaling_factors
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
@@ -79,7 +79,7 @@ def read_adapter(config: PeftConfig, checkpoint: Checkpoint) -> Adapter:
             raise misfit(f"this one has no {name}")
         if (shape := (len(b), a.shape[1])) != shapes[name]:
             raise misfit(f"its {name} has shape {shape}, and this model's {shapes[name]}")
-        inputs, outputs = adapter_frames(checkpoint, name)
+        inputs, outputs = rescaling_factors(checkpoint, name)
         a, b = a if inputs is None else a / inputs, b if outputs is None else b * outputs[:, None]
         factors[name] = a, b, config.scaling(name, len(a))
     if not factors:

@@ -4,37 +4,30 @@ AWQ moves a factor for each channel out of a projection's weights and into the n
 it. The model computes the same, but an adapter that was trained on the original would not fit it.
 """
 
-from __future__ import annotations
+from functools import lru_cache
 
-from typing import TYPE_CHECKING
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.weight_files import RESCALING_FILE
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from llmctl.runtime.checkpoint.folder import Checkpoint
+_parsed = lru_cache(maxsize=1)(load)
 
 
-def adapter_frames(checkpoint: Checkpoint, part_name: str) -> tuple[Tensor | None, Tensor | None]:
-    """The float32 factors by which a projection's input and output are the original model's times.
+def rescaling_factors(checkpoint: Checkpoint, projection: str) -> tuple[Tensor | None, Tensor | None]:
+    """The float32 factors by which a projection's input and its output exceed the original model's.
 
     They cover the whole projection, and None is 1 or unknown. The input is what the decoder hands to the
-    product. So an adapter `B @ A` for the original is `(B * output[:, None]) @ (A / input)` here.
+    GEMM. So an adapter `B @ A` for the original is `(B * output[:, None]) @ (A / input)` here.
     """
-    from safetensors import SafetensorError, safe_open
-
-    path = checkpoint.folder / RESCALING_FILE
-    if not path.is_file():
+    if checkpoint.rescaling is None:
         return None, None
     try:
-        with safe_open(path, "pt") as file:
-            names = set(file.keys())
-            inputs, outputs = (
-                file.get_tensor(name) if name in names else None
-                for name in (f"{part_name}.input", f"{part_name}.output")
-            )
+        factors = _parsed(checkpoint.rescaling)
     except SafetensorError as error:
+        path = checkpoint.folder / RESCALING_FILE
         raise InputError(f"{path} is damaged ({error}); quantize the model again") from None
-    return inputs, outputs
+    return factors.get(f"{projection}.input"), factors.get(f"{projection}.output")

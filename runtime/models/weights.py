@@ -26,6 +26,7 @@ class WeightReader:
     """Reads a checkpoint piece by piece, with unquantized tensors in `dtype`.
 
     `prepare` may change each GEMM's weights as they are read, before the next ones take memory.
+    `mapped` is as for `open_tensors`.
     """
 
     def __init__(
@@ -34,10 +35,12 @@ class WeightReader:
         dtype: torch.dtype,
         device: torch.device,
         prepare: Callable[[Linear], Linear] = lambda linear: linear,
+        *,
+        mapped: bool = False,
     ) -> None:
         self._checkpoint, self._config = checkpoint, checkpoint.config
         self._dtype, self._device, self._prepare = dtype, device, prepare
-        self._tensors = open_tensors(checkpoint, device)
+        self._tensors = open_tensors(checkpoint, device, mapped=mapped)
 
     def model(self) -> Model:
         """The whole model. Its `layers` are read as they are iterated, once."""

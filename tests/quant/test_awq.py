@@ -14,7 +14,7 @@ from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import logit_error
-from llmctl.runtime.lora.rescaling import adapter_frames
+from llmctl.runtime.lora.rescaling import rescaling_factors
 from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint, tiny_int4
 from tests.format_cases import our_logits
 from tests.tiny_models import reference_model
@@ -74,7 +74,7 @@ def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
                 lambda _, inputs, output, name=name, values=values: values.update({name: (*inputs, output)})
             )
     parts = [part for product in checkpoint.config.layers[0].gemms for part in checkpoint.parts(1, product)]
-    frames = {part.name: adapter_frames(checkpoint, part.name) for part in parts}
+    frames = {part.name: rescaling_factors(checkpoint, part.name) for part in parts}
     assert [[each is not None for each in pair] for pair in frames.values()] == [
         *[[True, False]] * 3, [False, False], [True, False], [True, True], [True, False]
     ]  # fmt: skip
@@ -87,7 +87,8 @@ def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
                 for part in checkpoint.parts(layer, product)
             ):
                 inputs, outputs = (
-                    torch.ones(1) if each is None else each for each in adapter_frames(checkpoint, part.name)
+                    torch.ones(1) if each is None else each
+                    for each in rescaling_factors(checkpoint, part.name)
                 )
                 exact, rounded = (
                     original.get_submodule(part.name).weight * outputs[:, None] / inputs,
@@ -102,7 +103,7 @@ def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
             torch.testing.assert_close(
                 after, before if factors is None else before * factors, atol=1e-4, rtol=1e-3
             )
-    assert adapter_frames(Checkpoint.open(source), "model.layers.1.mlp.up_proj") == (None, None)
+    assert rescaling_factors(Checkpoint.open(source), "model.layers.1.mlp.up_proj") == (None, None)
 
 
 def test_a_16_bit_model_with_an_fp8_cache_stays_16_bit(tmp_path):

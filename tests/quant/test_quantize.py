@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from llmctl import GateError, InputError, LlmctlError, QuantizationConfig, load_recipe, quant
 from llmctl.quant import samples
 from llmctl.quant.modelopt_steps import simulation
+from llmctl.quant.own_samples import own_samples
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
 from llmctl.runtime.data.corpus import HubUnreachableError
@@ -88,7 +89,7 @@ def test_the_runtime_agrees_with_modelopts_simulation(tmp_path, family, algo, kv
     assert (checkpoint.algo, checkpoint.kv_cache) == (algo, kv_cache)
     original = reference_model(source)
     # A random model finds only its own text likely, so only there does a wrong scale move the perplexity.
-    texts = samples.own_samples(original, checkpoint.config, None, 16, 64)
+    texts = own_samples(original, checkpoint.config, None, 16, 64)
     simulated = model_perplexity(simulation(source, checkpoint.folder), texts)
     assert runtime_perplexity(checkpoint, texts, CPU) == pytest.approx(simulated, rel=0.003)
     assert simulated != pytest.approx(model_perplexity(original, texts), rel=0.003)

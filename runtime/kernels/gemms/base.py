@@ -1,10 +1,11 @@
 """How a weight type's GEMM runs on a GPU."""
 
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
 from llmctl.runtime.kernels.lora import Gate
+from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
 from llmctl.runtime.weights.linear import Linear
 
 Weights = TypeVar("Weights", bound=Linear)
@@ -27,7 +28,7 @@ class GpuGemm(Generic[Weights]):
         return None
 
     def adapted(
-        self, linear: Weights, op: Any, step: Any, dtype: torch.dtype, gate: Gate | None
+        self, linear: Weights, op: LoraParams, step: LoraState, dtype: torch.dtype, gate: Gate | None
     ) -> torch.Tensor | None:
         """The GEMM of `step.source` plus the adapters' terms, in `dtype`. With a `gate`, its activation."""
         return None

@@ -1,7 +1,6 @@
 """FP8 GEMMs on a GPU: our kernels at the shapes where they are faster, and cuBLASLt elsewhere."""
 
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -10,6 +9,7 @@ from llmctl.runtime.kernels.common import is_hopper
 from llmctl.runtime.kernels.gemms.base import GpuGemm
 from llmctl.runtime.kernels.linear import linear as our_linear
 from llmctl.runtime.kernels.lora import Gate
+from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.weights.fp8 import FP8
@@ -43,7 +43,7 @@ class Fp8Gemm(GpuGemm[Fp8Linear]):
         return our_linear(x, gate_up.weight, scales, FP8, tiles)
 
     def adapted(
-        self, linear: Fp8Linear, op: Any, step: Any, dtype: torch.dtype, gate: Gate | None
+        self, linear: Fp8Linear, op: LoraParams, step: LoraState, dtype: torch.dtype, gate: Gate | None
     ) -> torch.Tensor | None:
         tiles = tuning.adapted_tiles(len(step.source), linear.weight, op.widths(linear.width), bool(gate))
         if not tiles or not self._suits_our_kernels(linear):
