@@ -1,15 +1,12 @@
 """Calibration from end to end: choose the text, measure the ranges, export, and see what was lost."""
 
 import logging
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
-from safetensors import SafetensorError
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llmctl.quant import modelopt_steps
@@ -41,16 +38,10 @@ def calibrate(recipe: Recipe, source: Checkpoint, folder: Path) -> None:
     assert recipe.quantization
     if "fp8" in (recipe.quantization.algo, recipe.quantization.kv_cache):
         require_fp8(device)
-    try:
-        # Not cuDNN's attention, which plans anew for every length, and so for every sampled token.
-        attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-        with sdpa_kernel(attention), _advising(device, about_samples=False):
-            _calibrate(recipe, source, folder, device)
-    except SafetensorError as error:
-        # safetensors has only its own type of error, also for a full disk.
-        if code := re.search(r"\(os error (\d+)\)", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-        raise
+    # Not cuDNN's attention, which plans anew for every length, and so for every sampled token.
+    attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(attention), _advising(device, about_samples=False):
+        _calibrate(recipe, source, folder, device)
 
 
 @contextmanager

@@ -59,7 +59,7 @@ class Checkpoint:
     def open(cls, folder: Path) -> "Checkpoint":
         config = ModelConfig.from_folder(folder)
         seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
-        storage, kv_cache = declared_formats(folder)
+        storage, kv_cache = declared_formats(folder, random=seed is not None)
         return cls(
             folder,
             config,

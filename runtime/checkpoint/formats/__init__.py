@@ -22,6 +22,11 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Storage | None]] = {
 
 def declare(config: dict[str, Any]) -> Storage | None:
     """How the weights are stored under this quantization config. None if they are not quantized."""
+    if config and "quant_method" not in config and not config.keys() & modelopt.KEYS:
+        raise InputError(
+            f"a quantization config with {', '.join(sorted(config)[:4])} but no quant_method "
+            f"is not supported, only {', '.join(FORMATS)}"
+        )
     method = str(config.get("quant_method", "modelopt")).lower()
     if method not in FORMATS:
         raise InputError(f"{method!r} checkpoints are not supported, only {', '.join(FORMATS)}")

@@ -28,3 +28,15 @@ def declared_group_size(value: Any) -> int | None:
     if type(value) is not int or (value < 1 and value != -1):
         raise InputError(f"the quantization config's group_size is {value!r}, not a positive number or -1")
     return None if value == -1 else value
+
+
+def gptqmodel_variants(config: dict[str, Any]) -> list[tuple[Any, str]]:
+    """What GPTQModel can add to a GPTQ or an AWQ checkpoint: whether it has, and words to refuse it by."""
+    words = str(config.get("pack_dtype") or "int32").removeprefix("torch.")
+    changed = {key for rule in (config.get("dynamic") or {}).values() for key in rule or ()}
+    return [
+        (words != "int32", f"packed into {words}"),
+        (changed & {"bits", "group_size"}, "with `dynamic` bits or group sizes for some modules"),
+        (config.get("adapter") or "adapter" in changed, "with a built-in adapter (EoRA)"),
+        (config.get("rotation"), "with a rotation"),
+    ]

@@ -17,15 +17,21 @@ class Fp8Storage(Storage):
 
 
 def declare(config: dict[str, Any]) -> Storage | None:
-    """A checkpoint without groups has quantized only its cache."""
+    """A checkpoint without groups has quantized only its KV cache."""
     groups = list((config.get("config_groups") or {}).values())
-    schemes = {tuple(_kind(group.get(key)) for key in ("weights", "input_activations")) for group in groups}
-    packing = config.get("format", "float-quantized")
+    schemes = {
+        tuple(describe_scheme(group.get(key)) for key in ("weights", "input_activations")) for group in groups
+    }
+    packings = {group.get("format") or config.get("format", "float-quantized") for group in groups}
+    packed = sorted(packings - {"float-quantized", "naive-quantized"})
+    targets = [target for group in groups for target in group.get("targets") or ()]
     strange = [scheme for scheme in sorted(schemes) if scheme[0] not in WEIGHTS or scheme[1] not in INPUTS]
     for refused, variant in (
         (strange, "with {} weights and {} inputs".format(*strange[0]) if strange else ""),
         (len(schemes) > 1, "with several schemes"),
-        (schemes and packing not in ("float-quantized", "naive-quantized"), f"in the {packing} format"),
+        (packed, f"in the {', '.join(packed)} format"),
+        (any("embed" in target.lower() for target in targets), "with a quantized embedding"),
+        (config.get("moe_sparsity_config"), "with a moe_sparsity_config"),
         (any(group.get("output_activations") for group in groups), "with quantized outputs"),
         ((config.get("sparsity_config") or {}).get("format", "dense") != "dense", "with sparse storage"),
         (config.get("transform_config"), "with transforms"),
@@ -41,11 +47,21 @@ def declare(config: dict[str, Any]) -> Storage | None:
     return Fp8Storage("compressed-tensors", "fp8", per_channel=WEIGHTS[weights], per_token=INPUTS[inputs])
 
 
-def _kind(arguments: dict[str, Any] | None) -> str:
+def describe_scheme(arguments: dict[str, Any] | None) -> str:
+    """How one tensor is quantized, in words that name every setting on which its values depend."""
     if not arguments:
         return "unquantized"
-    number = f"{'FP' if arguments.get('type') == 'float' else 'INT'}{arguments.get('num_bits', 8)}"
-    words = ["dynamic"] * bool(arguments.get("dynamic")) + ["asymmetric"] * (
-        arguments.get("symmetric") is False
-    )
-    return " ".join([*words, number, "per", arguments.get("strategy") or "tensor"])
+    words = [
+        *["dynamic"] * bool(arguments.get("dynamic")),
+        *["asymmetric"] * (arguments.get("symmetric") is False),
+        f"{'FP' if arguments.get('type') == 'float' else 'INT'}{arguments.get('num_bits', 8)}",
+    ]
+    size = arguments.get("group_size")
+    words += [
+        "per",
+        arguments.get("strategy") or ("channel" if size == -1 else "group" if size else "tensor"),
+    ]
+    scale_type = str(arguments.get("scale_dtype") or "float32").removeprefix("torch.")
+    if scale_type not in ("float32", "float16", "bfloat16"):
+        words.append(f"({scale_type} scales)")
+    return " ".join(words)

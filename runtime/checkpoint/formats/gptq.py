@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint.formats.base import Storage, declared_group_size
+from llmctl.runtime.checkpoint.formats.base import Storage, declared_group_size, gptqmodel_variants
 
 ZERO_OFFSETS = {"gptq": 0x11111111, "gptq_v2": 0}
 """The first format stores each zero less one. GPTQModel subtracts from whole words, so a zero of 0 borrows
@@ -21,15 +21,10 @@ def declare(config: dict[str, Any]) -> Storage:
     """`sym` needs no handling: a symmetric checkpoint stores its zeros too."""
     packing = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
     packing = "marlin" if config.get("is_marlin_format") else packing
-    words = str(config.get("pack_dtype") or "int32").removeprefix("torch.")
-    changed = {key for rule in (config.get("dynamic") or {}).values() for key in rule or ()}
     for refused, variant in (
         (config.get("bits") != 4, f"with {config.get('bits')} bits"),
         (packing not in ZERO_OFFSETS, f"in the {packing} format"),
-        (words != "int32", f"packed into {words}"),
-        (changed & {"bits", "group_size"}, "with `dynamic` bits or group sizes for some modules"),
-        (config.get("adapter"), "with a built-in adapter (EoRA)"),
-        (config.get("rotation"), "with a rotation"),
+        *gptqmodel_variants(config),
     ):
         if refused:
             raise InputError(f"GPTQ {variant} is not supported, only plain 4-bit gptq and gptq_v2")

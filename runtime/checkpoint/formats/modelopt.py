@@ -6,11 +6,15 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.formats.base import Storage, declared_group_size
 
 ALGO_NAMES = {"fp8": "FP8", "int4_awq": "W4A16_AWQ"}
+KEYS = {"quant_algo", "kv_cache_quant_algo", "kv_cache_scheme"}
+"""Those by which its config is known, since older releases write no `quant_method`."""
 
 
 def declare(config: dict[str, Any]) -> Storage | None:
     name = str(config.get("quant_algo") or "none").upper()
     if name == "NONE":
+        if groups := [key for key in ("config_groups", "quantized_layers") if config.get(key)]:
+            raise InputError(f"ModelOpt's {groups[0]} without a quant_algo is not supported")
         return None
     if name == "FP8":
         return Storage("modelopt", "fp8")

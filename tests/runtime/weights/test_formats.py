@@ -217,6 +217,15 @@ def test_damage_is_named(name, change, said, made, tmp_path):
 
 AWQ, GPTQ = {"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}
 W4A16 = {"weights": {"type": "int", "num_bits": 4, "strategy": "group"}}
+KV_FP8 = {"type": "float", "num_bits": 8}
+
+
+def with_group(**keys):
+    config = compressed_config()
+    config["config_groups"]["0"].update(keys)
+    return config
+
+
 REFUSED = [
     ({**AWQ, "version": "gemv"}, "AWQ in the gemv packing"),
     ({**AWQ, "version": "marlin", "zero_point": False}, "AWQ in the marlin packing"),
@@ -232,7 +241,19 @@ REFUSED = [
     (compressed_config(inputs=None), "unquantized inputs"),
     ({**compressed_config(), "config_groups": {"0": W4A16}}, "INT4 per group weights"),
     ({**compressed_config(), "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse storage"),
-    ({**compressed_config(), "kv_cache_scheme": {"type": "int", "num_bits": 8}}, "cache format INT8"),
+    ({**compressed_config(), "kv_cache_scheme": {"type": "int", "num_bits": 8}}, "KV cache in INT8"),
+    ({**compressed_config(), "kv_cache_scheme": {**KV_FP8, "symmetric": False}}, "in asymmetric FP8"),
+    ({**compressed_config(), "kv_cache_scheme": {**KV_FP8, "strategy": "attn_head"}}, "FP8 per attn_head"),
+    ({**compressed_config(), "kv_cache_scheme": {**KV_FP8, "group_size": 16}}, "in FP8 per group"),
+    (with_group(targets=["Linear", "Embedding"]), "with a quantized embedding"),
+    (with_group(format="pack-quantized"), "in the pack-quantized format"),
+    (with_group(weights={**KV_FP8, "scale_dtype": "torch.uint8"}), r"\(uint8 scales\) weights"),
+    ({**AWQ, "version": "gemm", "checkpoint_format": "gemv"}, "AWQ in the gemv packing"),
+    ({**AWQ, "rotation": "hadamard"}, "AWQ with a rotation"),
+    ({**GPTQ, "dynamic": {"+:.*mlp.*": {"adapter": {"rank": 8}}}}, "built-in adapter"),
+    ({"load_in_4bit": True}, "with load_in_4bit but no quant_method"),
+    ({"bits": 4, "group_size": 64}, "with bits, group_size but no quant_method"),
+    ({"quant_method": "modelopt", "quantized_layers": {"x": {}}}, "quantized_layers without a quant_algo"),
     ({"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ is not supported"),
     ({"quant_method": "bitsandbytes"}, "'bitsandbytes' checkpoints are not supported"),
 ]
@@ -245,6 +266,16 @@ def test_a_variant_is_refused_by_name(config, said, tiny_llama, tmp_path):
     with pytest.raises(InputError, match=said) as raised:
         Checkpoint.open(tmp_path)
     assert str(tmp_path) in str(raised.value)
+
+
+def test_modelopts_file_counts_with_or_without_its_wrapper_unless_it_is_a_leftover(tiny_llama, tmp_path):
+    shutil.copy(tiny_llama / "config.json", tmp_path)
+    declared = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    for content in (declared, {"quantization": declared}):
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(content))
+        assert Checkpoint.open(tmp_path).kv_cache == "fp8"
+    declare(tmp_path, GPTQ)
+    assert (Checkpoint.open(tmp_path).algo, Checkpoint.open(tmp_path).kv_cache) == ("int4_gptq", "none")
 
 
 def test_an_engine_is_built_and_inspected_without_torch(made, tmp_path):
