@@ -12,6 +12,7 @@ from llmctl.runtime.host import machine
 from llmctl.runtime.host.machine import RTX
 
 USUAL_TOKENS = 256
+"""A plan has one profile. More would gain nothing, since TensorRT-RTX compiles kernels for each size."""
 
 
 class Range(NamedTuple):

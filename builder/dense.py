@@ -16,7 +16,12 @@ TOKENS = "tokens"
 
 
 class DenseOps(ABC):
-    """Rounds where the `torch` back end does: norms, activations and scales are float32 in every plan."""
+    """Rounds where the `torch` back end does: norms, activations and scales are float32 in every plan.
+
+    16-bit scales would be no faster, and would raise the error by more than half. Stacked projections stay
+    one `Gemm` on `[out, in]` weights, since TensorRT takes up to three times as long over separate or
+    transposed ones. `tools/segments.py` times these alternatives.
+    """
 
     def __init__(self, graph: Graph, dtype: torch.dtype) -> None:
         self.graph, self.dtype = graph, dtype
@@ -88,7 +93,10 @@ class DenseOps(ABC):
         return self.graph.node("QuantizeLinear", wide, self.graph.scalar(scale), self.graph.scalar(0, FP8))
 
     def dequantize(self, x: str, scale: float) -> str:
-        """TensorRT folds this into an FP8 GEMM. The cast sets that GEMM's output type, at no cost."""
+        """TensorRT folds this into an FP8 GEMM. The cast sets that GEMM's output type, at no cost.
+
+        Casting the GEMM's result instead is slower.
+        """
         return self.graph.cast(
             self.graph.node("DequantizeLinear", x, self.graph.scalar(scale)), FLOAT, self.dtype
         )

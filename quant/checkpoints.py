@@ -31,7 +31,7 @@ def used_as_it_is(recipe: Recipe, source: Path) -> bool:
         return False
     if found.algo == "none" and wanted.algo != "none":
         raise InputError(f"{recipe.model} can't be quantized further; name the model that it was made from")
-    hint = "; runtime.kv_cache_config.dtype: fp8 gives an uncalibrated FP8 cache"
+    hint = "; runtime.kv_cache_config.dtype: fp8 gives an uncalibrated FP8 KV cache"
     logger.warning(
         "%s is already quantized (algo: %s, kv_cache: %s) and is used as it is, not as the recipe says%s",
         recipe.model,

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,9 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from llmctl.builder.compiler import USUAL_TOKENS, Compiler, Range
-from llmctl.builder.dense import FLOAT, TOKENS
-from llmctl.builder.graph import Graph, Value
+from llmctl.builder.compiler import Compiler, Range
+from llmctl.builder.dense import TOKENS
+from llmctl.builder.graph import Graph
 from llmctl.builder.segments import SegmentOps
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.backends.tensorrt.library import load_library
@@ -34,99 +34,12 @@ from llmctl.runtime.host.machine import RTX, find_gpu
 from llmctl.runtime.models.blocks.mlp import Mlp
 from llmctl.runtime.models.decoder import Layer, Model
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.weights.fp8 import FP8, quantize
 from llmctl.runtime.weights.linear import Linear
+from tools.segment_variants import DTYPE, SIZES, VARIANTS, Variant
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 LAYERS, SEGMENTS = 32, 2
-SIZES = (1, 256, 8192)
-DTYPE = torch.bfloat16
-
-
-class HalfScales(SegmentOps):
-    """Scales, and so the operands of Q/DQ, in the activations' type."""
-
-    def dequantize(self, x: str, scale: float) -> str:
-        return self.graph.node("DequantizeLinear", x, self.graph.scalar(scale, DTYPE))
-
-    def narrow(self, wide: str, width: int, scale: float | None) -> Value:
-        graph = self.graph
-        x = graph.cast(wide, FLOAT, DTYPE)
-        x = graph.node("QuantizeLinear", x, graph.scalar(scale, DTYPE), graph.scalar(0, FP8))
-        return self.give(x, width, FP8)
-
-
-class Float32Products(SegmentOps):
-    """The cast after the product, not before it."""
-
-    def dequantize(self, x: str, scale: float) -> str:
-        return self.graph.node("DequantizeLinear", x, self.graph.scalar(scale))
-
-    def gemm(self, x: str, linear: Linear) -> str:
-        return self.graph.cast(super().gemm(x, linear), FLOAT, DTYPE)
-
-
-class InputMajorWeights(SegmentOps):
-    """Weights stored as `[in, out]`."""
-
-    def gemm(self, x: str, linear: Linear) -> str:
-        weight = self.graph.weight(linear.weight.view(torch.uint8).T.contiguous().view(FP8))
-        operands = self.dequantize(x, linear.input_scale), self.dequantize(weight, linear.weight_scale)
-        return self.graph.node("MatMul", *operands)
-
-
-class SeparateGateUp(SegmentOps):
-    def halves(self, x: str, gate_up: Linear) -> list[str]:
-        return [self.gemm(x, replace(gate_up, weight=half)) for half in gate_up.weight.chunk(2)]
-
-
-class SeparateQkv(SegmentOps):
-    def linear(self, x: Value, linear: Linear) -> Value:
-        if not linear.name.endswith("qkv"):
-            return super().linear(x, linear)
-        name, keys = self.take(x), (len(linear.weight) - x.width) // 2
-        parts = [
-            self.gemm(name, replace(linear, weight=w)) for w in linear.weight.split([x.width, keys, keys])
-        ]
-        return self.give(self.graph.node("Concat", *parts, axis=1), len(linear.weight), DTYPE)
-
-
-class QuantizeInPlan(SegmentOps):
-    """Attention's output enters the plan unquantized, so that every DQ has its Q beside it."""
-
-    def plugin(self, plugin: Plugin, x: Value) -> Value:
-        return super().plugin(replace(plugin, output_scale=0.0), x)
-
-    def linear(self, x: Value, linear: Linear) -> Value:
-        if x.dtype != FP8 and linear.input_scale:
-            x = self.narrow(self.graph.cast(self.take(x), DTYPE, FLOAT), x.width, linear.input_scale)
-        return super().linear(x, linear)
-
-
-@dataclass(frozen=True)
-class Variant:
-    ops: type[SegmentOps] = SegmentOps
-    profiles: tuple[Range, ...] = (Range(1, USUAL_TOKENS, 8192),)
-    """Each is built as a plan of its own, and a size runs on the first that holds it."""
-    target: str | None = None
-    """Default: this GPU."""
-
-
-VARIANTS = {
-    "shipped": Variant(),
-    "decode-and-prefill-profiles": Variant(
-        profiles=(Range(1, 1, 16), Range(17, 256, 512), Range(513, 8192, 8192))
-    ),
-    "fixed-shapes": Variant(profiles=tuple(Range(size, size, size) for size in SIZES)),
-    "built-for-sm89": Variant(target="sm89"),
-    "bf16-scales": Variant(HalfScales),
-    "float32-products": Variant(Float32Products),
-    "input-major-weights": Variant(InputMajorWeights),
-    "separate-gate-up": Variant(SeparateGateUp),
-    "separate-qkv": Variant(SeparateQkv),
-    "quantize-in-plan": Variant(QuantizeInPlan),
-}
 
 
 def random_model(folder: Path, shape: dict[str, int], segments: int = SEGMENTS) -> Model:
@@ -153,9 +66,7 @@ def random_model(folder: Path, shape: dict[str, int], segments: int = SEGMENTS) 
 
 def whole_segments(model: Model, ops: type[SegmentOps]) -> list[Graph]:
     graphs: list[Graph] = []
-    model = replace(
-        model, head=next(iter(model.layers)).mixer.out
-    )  # So that variants meet only FP8 products.
+    model = replace(model, head=next(iter(model.layers)).mixer.out)  # So that variants meet only FP8 GEMMs.
     ops(DTYPE, graphs.append).record(model)
     return graphs[1:-1]
 

@@ -26,7 +26,7 @@ from llmctl.runtime.weights.int4 import Int4Linear
 from tests.kernel_cases import relative_error
 
 DEVICE, BF16 = "cuda", torch.bfloat16
-PRODUCTS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+GEMMS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 SMOOTHED = ("out",)
 SETTINGS = {
     1: [(2, 32, 8, 8, 4), (2, 16, 4, 4, 4), (2, 32, 4, 4, 4), (2, 16, 8, 8, 4), (2, 32, 16, 16, 3),
@@ -50,7 +50,7 @@ def candidates(count: int) -> list[Int4Tiles]:
 
 @cache
 def weights(name: str, copy: int = 0) -> Int4Linear:
-    width, depth = PRODUCTS[name]
+    width, depth = GEMMS[name]
     words = torch.randint(-(2**15), 2**15, (width, depth // 4), dtype=torch.int16, device=DEVICE)
     groups = torch.rand(depth // 128, width, 2, dtype=BF16, device=DEVICE)
     groups[..., 0] *= 0.005
@@ -99,7 +99,7 @@ def label(tiles: Int4Tiles | None) -> str:
 
 def rank(name: str, count: int, compiled: set[tuple[str, Int4Tiles]]) -> list[Int4Tiles | None]:
     """Print one line, and return the correct candidates, fastest first."""
-    x, first = inputs(count, PRODUCTS[name][1]), weights(name)
+    x, first = inputs(count, GEMMS[name][1]), weights(name)
     copies = [weights(name, copy) for copy in range(max(4, 2**27 // first.weight.nbytes))]  # Beyond the L2.
     expected = x.float() @ first.dense().T
     expected = plain_ops.swiglu(expected, (1.0, 1.0), None) if name == "gate_up" else expected
@@ -153,7 +153,7 @@ def tune_layer(count: int, ranked: dict[str, list]) -> None:
 
 def measure(count: int, compiled: set[tuple[str, Int4Tiles]]) -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
-    ranked = {name: rank(name, count, compiled) for name in PRODUCTS}
+    ranked = {name: rank(name, count, compiled) for name in GEMMS}
     if count <= 16 and all(ranked.values()):
         tune_layer(count, ranked)
     sys.stdout.flush()
@@ -163,7 +163,7 @@ def compile_one(job: tuple[str, Int4Tiles | None]) -> tuple[str, Int4Tiles | Non
     name, tiles = job
     try:
         norm(1)
-        multiply(inputs(1, PRODUCTS[name][1]), weights(name), tiles)
+        multiply(inputs(1, GEMMS[name][1]), weights(name), tiles)
     except Exception:
         pass  # It fails again when it is measured, and is reported there.
     return job
@@ -171,8 +171,8 @@ def compile_one(job: tuple[str, Int4Tiles | None]) -> tuple[str, Int4Tiles | Non
 
 def main(seconds: float, counts: list[int]) -> None:
     start, context, compiled = time.monotonic(), multiprocessing.get_context("fork"), set()
-    jobs = [(name, tiles) for count, name in product(counts, PRODUCTS) for tiles in candidates(count)]
-    jobs = list(dict.fromkeys([*product(PRODUCTS, [None]), *jobs]))
+    jobs = [(name, tiles) for count, name in product(counts, GEMMS) for tiles in candidates(count)]
+    jobs = list(dict.fromkeys([*product(GEMMS, [None]), *jobs]))
     with context.Pool(min(16, multiprocessing.cpu_count())) as pool:
         results = pool.imap_unordered(compile_one, jobs)
         try:

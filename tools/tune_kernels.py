@@ -1,6 +1,6 @@
 """Check and time kernel settings at the Llama-3.1-8B shapes, for runtime/kernels/tuning.py.
 
-    python -m tools.tune_kernels [decode prefill products overlap small]
+    python -m tools.tune_kernels [decode prefill gemms overlap small]
 
 Candidates are compiled in parallel first. Each group then runs in its own process, so a crash loses little.
 T/s is terabytes a second where memory is the limit, and teraflops where arithmetic is.
@@ -40,7 +40,7 @@ from tests.kernel_cases import (
 
 DEVICE, BF16 = "cuda", torch.bfloat16
 OP = PagedAttention(0, 32, 8, 128, output_scale=0.01)
-PRODUCTS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+GEMMS = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 
 
 class Trial(NamedTuple):
@@ -76,8 +76,8 @@ def attention_trial(decodes: tuple[int, ...], chunks: tuple[tuple[int, int], ...
 
 
 def linear_trial(name: str, count: int, tiles: LinearTiles | None) -> Trial:
-    """A norm, then the product, as in a layer. Copies of the weights keep them out of the L2 cache."""
-    width, depth = PRODUCTS[name]
+    """A norm, then the GEMM, as in a layer. Copies of the weights keep them out of the L2 cache."""
+    width, depth = GEMMS[name]
     x, scale = tensor((count, depth), FP8), tensor((1,), torch.float32).fill_(0.008)
     weights = [tensor((width, depth), FP8, copy) for copy in range(8 if count <= 512 else 2)]
     residual, gain = tensor((min(count, 256), 4096), BF16), tensor((4096,), BF16)
@@ -114,16 +114,16 @@ def prefill(quick: bool) -> Candidates:
         yield f"prefill {name}", tiles, partial(attention_trial, (), ((3, 70),) if quick else chunks, tiles)
 
 
-def products(quick: bool) -> Candidates:
+def gemms(quick: bool) -> Candidates:
     """Every shipped setting that suits the number of rows, against cuBLASLt (None)."""
     settings = dict.fromkeys(chain(*LINEAR_TIERS.values()))
-    for name, count, tiles in product(PRODUCTS, (1, 64, 128, 256, 512, 8192), settings):
+    for name, count, tiles in product(GEMMS, (1, 64, 128, 256, 512, 8192), settings):
         if tiles is None or min(count, 512) // 4 <= tiles.rows <= max(count, 64):
             yield f"{name} {count}", tiles, partial(linear_trial, name, count, tiles)
 
 
 def overlap(quick: bool) -> Candidates:
-    """Would two half-batches on two streams hide one's attention under the other's products?"""
+    """Would two half-batches on two streams hide one's attention under the other's GEMMs?"""
     side = cache(torch.cuda.Stream)
 
     def layer(halves: int, streams: int, decodes: int, tokens: int) -> Trial:
@@ -131,7 +131,7 @@ def overlap(quick: bool) -> Candidates:
         attend = attention_trial((70,) if quick else (1500,) * (decodes // halves), (), tiles).run
         ops, rows = GpuOps(BF16, torch.device(DEVICE)), tokens // halves
         linears = [
-            Fp8Linear(name, tensor(shape, FP8), None, 0.01, 0.01, (1, 1)) for name, shape in PRODUCTS.items()
+            Fp8Linear(name, tensor(shape, FP8), None, 0.01, 0.01, (1, 1)) for name, shape in GEMMS.items()
         ]
 
         def run() -> None:
@@ -184,7 +184,7 @@ def small(quick: bool) -> Candidates:
         yield f"elementwise {rows}", trial.__name__, partial(trial, rows)
 
 
-GROUPS = {group.__name__: group for group in (decode, prefill, products, overlap, small)}
+GROUPS = {group.__name__: group for group in (decode, prefill, gemms, overlap, small)}
 
 
 def microseconds(run: Callable[[], Any]) -> float:

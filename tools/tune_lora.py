@@ -1,4 +1,4 @@
-"""Check and time the settings of FP8 products with adapters, for runtime/kernels/tuning.py.
+"""Check and time the settings of FP8 GEMMs with adapters, for runtime/kernels/tuning.py.
 
     python -m tools.tune_lora [ROWS ...]
 
@@ -27,7 +27,7 @@ from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from tests.kernel_cases import attention_case, poisoned_output, relative_error
 from tools.tune_kernels import BF16, DEVICE, OP, microseconds, tensor
 
-PRODUCTS = {
+GEMMS = {
     "qkv": (4096, [4096, 1024, 1024]),
     "out": (4096, [4096]),
     "gate_up": (4096, [14336, 14336]),
@@ -45,12 +45,12 @@ TILES = [
 ]  # fmt: skip
 RANKS = (16,) * 4
 Choice = dict[str, AdaptedTiles | None]
-"""None is the product without adapters."""
+"""None is the GEMM without adapters."""
 
 
 @cache
 def case(name: str, count: int, copy: int) -> tuple[Lora, Fp8Linear, LoraState]:
-    depth, widths = PRODUCTS[name]
+    depth, widths = GEMMS[name]
     columns, holders = torch.zeros((512, 2), dtype=torch.int32), torch.arange(len(RANKS)) + 1
     columns[: sum(RANKS), 0] = torch.arange(sum(RANKS)) + 1
     columns[: sum(RANKS), 1] = holders.repeat_interleave(torch.tensor(RANKS))
@@ -103,25 +103,23 @@ def error(name: str, count: int, tiles: AdaptedTiles | None) -> float:
 
 
 def shipped(count: int) -> Choice:
-    weights = {name: case(name, count, 0)[1].weight for name in PRODUCTS}
-    return {
-        name: adapted_tiles(count, weights[name], PRODUCTS[name][1], name == "gate_up") for name in weights
-    }
+    weights = {name: case(name, count, 0)[1].weight for name in GEMMS}
+    return {name: adapted_tiles(count, weights[name], GEMMS[name][1], name == "gate_up") for name in weights}
 
 
 def changes(count: int) -> Iterator[tuple[str, list]]:
     yield "shrink", [ShrinkTiles(*each) for each in SHRINKS if each[3] * count <= max(count, SPLIT_ROWS)]
     heights = range(min(count // 8, 128), max(count, 64) + 1)
-    yield "product", [LinearTiles(*each, band=16) for each in TILES if each[0] in heights]
+    yield "gemm", [LinearTiles(*each, band=16) for each in TILES if each[0] in heights]
 
 
 def measure(count: int) -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
     best = shipped(count)
-    base, before = layer_time(count, dict.fromkeys(PRODUCTS)), layer_time(count, best)
+    base, before = layer_time(count, dict.fromkeys(GEMMS)), layer_time(count, best)
     print(f"== {count} rows: {base:.1f} without adapters, {before:.1f} as shipped")
     for field, settings in changes(count):
-        for name in PRODUCTS:
+        for name in GEMMS:
             tried = [best[name]._replace(**{field: setting}) for setting in settings]
             times = sorted((layer_time(count, {**best, name: tiles}), tiles) for tiles in tried)
             best[name] = times[0][1]
@@ -139,12 +137,12 @@ def compile_one(job: tuple[str, AdaptedTiles]) -> None:
 def main(counts: list[int]) -> None:
     context, jobs = multiprocessing.get_context("fork"), set()
     for count in counts:
-        shrinks, products = (settings for _, settings in changes(count))
-        jobs |= {AdaptedTiles(each, products[0]) for each in shrinks}
+        shrinks, gemms = (settings for _, settings in changes(count))
+        jobs |= {AdaptedTiles(each, gemms[0]) for each in shrinks}
         for splits in {each.splits: each for each in shrinks}.values():
-            jobs |= {AdaptedTiles(splits, each) for each in products}
+            jobs |= {AdaptedTiles(splits, each) for each in gemms}
     with context.Pool() as pool:
-        pool.map(compile_one, [(name, tiles) for tiles in jobs for name in PRODUCTS], 1)
+        pool.map(compile_one, [(name, tiles) for tiles in jobs for name in GEMMS], 1)
     for count in counts:
         child = context.Process(target=measure, args=(count,))
         child.start()

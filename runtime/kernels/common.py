@@ -29,7 +29,7 @@ def chained(device: torch.device) -> dict[str, Any]:
 
 
 def new_rows(like: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
-    """An output with as many rows. An FP8 one feeds a product, and gets room to be read in whole tiles."""
+    """An output with as many rows. An FP8 one feeds a GEMM, and gets room to be read in whole tiles."""
     rows = triton.cdiv(len(like), TALLEST_TILE) * TALLEST_TILE if dtype == FP8 else len(like)
     return like.new_empty((rows, width), dtype=dtype)[: len(like)]
 

@@ -1,4 +1,4 @@
-"""Attention for sequences with one new token: a single read of the cache, at memory speed."""
+"""Attention for sequences with one new token: a single read of the KV cache, at memory speed."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Products of 16-bit activations with 4-bit weights, which are widened in registers (W4A16).
+"""GEMMs of 16-bit activations with 4-bit weights, which are widened in registers (W4A16).
 
 `runtime/weights/int4.py` describes the layout.
 """
@@ -129,9 +129,8 @@ def arrange_kernel(
     inside = columns < DEPTH
     inputs = columns if order is None else tl.load(order + columns, inside, other=0)
     factors = 1.0 if smoothing is None else tl.load(smoothing + inputs, inside).to(tl.float32)
-    if (
-        CHAINED
-    ):  # The product may start already, to fetch weights. It waits for this kernel, which waits here.
+    # The GEMM may start already, to fetch weights. It waits for this kernel, which waits here.
+    if CHAINED:
         gdc_launch_dependents()
     await_inputs(CHAINED)
     values = tl.load(x + row * INPUTS + inputs, inside).to(tl.float32)
@@ -165,7 +164,7 @@ def arranged(x: torch.Tensor, weights: Int4Linear) -> torch.Tensor:
 
 
 def unpacked(weights: Int4Linear) -> torch.Tensor:
-    """A 16-bit copy for one product, which pays where there are so many rows that arithmetic is the limit."""
+    """A 16-bit copy for one GEMM, which pays where there are so many rows that arithmetic is the limit."""
     out = weights.groups.new_empty((weights.width, weights.depth))
     unpack_kernel[(triton.cdiv(weights.depth, 128), triton.cdiv(weights.width, 64))](
         out, weights.weight, weights.groups.view(torch.int32), *out.shape, weights.group_size, 64, out.is_cuda
@@ -174,7 +173,7 @@ def unpacked(weights: Int4Linear) -> torch.Tensor:
 
 
 def linear(x: torch.Tensor, weights: Int4Linear, tiles: Int4Tiles, *, gate: bool = False) -> torch.Tensor:
-    """The product, or with `gate` the gated activation of its halves."""
+    """The GEMM, or with `gate` the gated activation of its halves."""
     x, parts = arranged(x, weights), 2 if gate else 1
     # Programs that start early crowd onto the first multiprocessors to come free, a loss if they run long.
     launch = chained(x.device) if tiles.slices > 1 else {"CHAINED": False}

@@ -1,4 +1,4 @@
-"""Matrix products, for the shapes at which we beat cuBLASLt: few rows, or a fused gated activation."""
+"""FP8 GEMMs, for the shapes at which we beat cuBLASLt: few rows, or a fused gated activation."""
 
 import torch
 import triton

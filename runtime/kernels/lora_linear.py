@@ -72,7 +72,7 @@ def lora_linear(
     gate: Gate | None = None,
 ) -> torch.Tensor:
     """`step.source @ weight.T * scale` plus the adapters' terms; or the gated activation of that."""
-    x, tiles, halves, total = step.source, settings.product, 2 if gate else 1, len(step.columns)
+    x, tiles, halves, total = step.source, settings.gemm, 2 if gate else 1, len(step.columns)
     (count, depth), parts = x.shape, len(op.widths(len(weight)))
     width, outputs = len(weight) // halves, tiles.columns // halves
     out = new_rows(x, width, dtype)

@@ -27,7 +27,7 @@ def prefill_attention_kernel(
 ):  # fmt: skip
     """One program for each span and KV head. Its rows are the span's tokens times that head's queries.
 
-    Keys from earlier steps come from the cache. The chunk's own come from `qkv`, which needs no widening.
+    Keys from earlier steps come from the KV cache. The chunk's own come from `qkv`, with no widening.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM

@@ -1,4 +1,4 @@
-"""RoPE and the cache write in one pass."""
+"""RoPE and the write to the KV cache in one pass."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ def _rotated(x, inside, gain, cos, sin, norm, eps, half, HEAD_DIM: tl.constexpr,
 
 @triton.jit
 def _keep(value, entry, packed, inside, in_chunk):
-    """Cache a value. A chunk's rows also keep it, as rounded, where prefill attention reads it fastest."""
+    """Store a value. A chunk's rows also keep it, as rounded, where prefill attention reads it fastest."""
     value = narrow(value, entry.dtype.element_ty)
     tl.store(entry, value, inside)
     tl.store(packed, value.to(tl.float32).to(packed.dtype.element_ty), inside & in_chunk)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.common import is_hopper, multiprocessors
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.int4 import RUN, Int4Linear
@@ -55,7 +56,7 @@ class AdaptedTiles(NamedTuple):
     """For two kernels that run at once, and so share each multiprocessor's memory."""
 
     shrink: ShrinkTiles
-    product: LinearTiles
+    gemm: LinearTiles
 
 
 class Int4Tiles(NamedTuple):
@@ -69,7 +70,7 @@ class Int4Tiles(NamedTuple):
     """The weights of so many inputs are fetched into the L2 cache before the input is ready."""
 
 
-# Up to so many rows: the tiles for a narrow, a wide and a gated product. None leaves it to cuBLASLt.
+# Up to so many rows: the tiles for a narrow, a wide and a gated GEMM. None leaves it to cuBLASLt.
 _THIN = LinearTiles(16, 64, 512, 4, 4)
 _LARGE = LinearTiles(128, 256, 128, 8, 4, band=16)
 LINEAR_TIERS = {
@@ -81,7 +82,7 @@ LINEAR_TIERS = {
     2**31: (None, None, _LARGE),
 }  # fmt: skip
 
-# Up to so many rows: the two kernels' tiles for a narrow, a deep, a wide and a gated product with adapters.
+# Up to so many rows: the two kernels' tiles for a narrow, a deep, a wide and a gated GEMM with adapters.
 _SLIM, _SPLIT = ShrinkTiles(16, 16, 256, 2, 2, 4), ShrinkTiles(32, 16, 256, 4, 4, 3)
 _LOW, _BROAD = ShrinkTiles(32, 64, 128, 4, 4, 3), ShrinkTiles(64, 64, 128, 1, 4, 3)
 _SQUARE = LinearTiles(128, 128, 128, 8, 5, 16)
@@ -98,7 +99,7 @@ ADAPTED_TIERS = {
     2**31: ((_BROAD, _LARGE),) * 4,
 }  # fmt: skip
 
-# Up to so many rows: the tiles for an ordinary, a deep and a wide INT4 product. Start-up's steps reach each
+# Up to so many rows: the tiles for an ordinary, a deep and a wide INT4 GEMM. Start-up's steps reach each
 # tier. Beyond the last, the weights are unpacked for cuBLAS.
 INT4_TIERS = {
     2: (Int4Tiles(2, 16, 4, 4, 4, 1024), Int4Tiles(2, 32, 16, 16, 3, 2048), Int4Tiles(2, 32, 4, 4, 3)),
@@ -137,11 +138,11 @@ def linear_tiles(count: int, weight: torch.Tensor, gated: bool) -> LinearTiles |
 
 
 def adapted_tiles(count: int, weight: torch.Tensor, widths: list[int], gated: bool) -> AdaptedTiles | None:
-    """No tile may cross from one of the product's parts into the next."""
+    """No tile may cross from one of the GEMM's parts into the next."""
     width, depth = weight.shape
     kind = 3 if gated else 1 if depth > 2 * width else 0 if width <= 4096 else 2
     tiles = AdaptedTiles(*next(tiles[kind] for rows, tiles in ADAPTED_TIERS.items() if count <= rows))
-    outputs = tiles.product.columns // (2 if gated else 1)
+    outputs = tiles.gemm.columns // (2 if gated else 1)
     return tiles if _is_regular(weight) and not any(part % outputs for part in widths) else None
 
 
@@ -154,7 +155,7 @@ def _is_regular(weight: torch.Tensor) -> bool:
 
 def shrink_tiles(count: int, depth: int, dtype: torch.dtype) -> ShrinkTiles:
     """For the kernel when it runs alone."""
-    tiles = ShrinkTiles(32, 16, 256, min(16, -(-depth // 1024)), 4, 3) if count <= FEW_ROWS else _BROAD
+    tiles = ShrinkTiles(32, 16, 256, min(16, cdiv(depth, 1024)), 4, 3) if count <= FEW_ROWS else _BROAD
     return tiles._replace(step=32) if dtype == torch.float32 else tiles
 
 

@@ -60,7 +60,7 @@ def test_the_runtime_gives_the_logits_of_modelopts_simulation(awq):
     assert 0.8 < record.perplexity_after / record.perplexity_before < 1.5
 
 
-def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
+def test_the_recorded_factors_turn_each_projection_into_the_originals(awq, tmp_path):
     """Rounding aside, each projection's input and output are the original model's times its factors."""
     source, checkpoint, _ = awq
     checkpoint = build_engine(
@@ -73,18 +73,16 @@ def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
             module.register_forward_hook(
                 lambda _, inputs, output, name=name, values=values: values.update({name: (*inputs, output)})
             )
-    parts = [part for product in checkpoint.config.layers[0].gemms for part in checkpoint.parts(1, product)]
-    frames = {part.name: rescaling_factors(checkpoint, part.name) for part in parts}
-    assert [[each is not None for each in pair] for pair in frames.values()] == [
+    parts = [part for key in checkpoint.config.layers[0].gemms for part in checkpoint.parts(1, key)]
+    moved = {part.name: rescaling_factors(checkpoint, part.name) for part in parts}
+    assert [[each is not None for each in pair] for pair in moved.values()] == [
         *[[True, False]] * 3, [False, False], [True, False], [True, True], [True, False]
     ]  # fmt: skip
-    assert all((each - 1).abs().max() > 0.05 for pair in frames.values() for each in pair if each is not None)
+    assert all((each - 1).abs().max() > 0.05 for pair in moved.values() for each in pair if each is not None)
     with torch.no_grad():
         for layer in range(2):  # The rounding is taken out, once it is known to be only that.
             for part in (
-                part
-                for product in checkpoint.config.layers[0].gemms
-                for part in checkpoint.parts(layer, product)
+                part for key in checkpoint.config.layers[0].gemms for part in checkpoint.parts(layer, key)
             ):
                 inputs, outputs = (
                     torch.ones(1) if each is None else each
@@ -98,7 +96,7 @@ def test_frames_turn_each_projection_into_the_originals(awq, tmp_path):
                 rounded.copy_(exact)
         for model in (original, ours):
             model(torch.tensor([PROMPTS[0]]))
-    for name, pair in frames.items():
+    for name, pair in moved.items():
         for before, after, factors in zip(seen[0][name], seen[1][name], pair, strict=True):
             torch.testing.assert_close(
                 after, before if factors is None else before * factors, atol=1e-4, rtol=1e-3

@@ -1,7 +1,7 @@
 """The one `IPluginV3` binding through which full TensorRT calls any plugin from inside a plan.
 
 Only the packed inputs and the output are the plan's tensors. The step's reach `enqueue` through
-`step_state`, so the cache is written in place, and its size, which is settled at start-up, is no part
+`step_state`, so the KV cache is written in place, and its size, which is settled at start-up, is no part
 of the plan.
 """
 
