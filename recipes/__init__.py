@@ -1,17 +1,8 @@
-"""The recipe schema, its loader and the shipped recipes."""
+"""The recipe schema, its loader and the shipped recipes.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+The exports in __init__.pyi are imported on first use, so that importing the errors does not import pydantic.
+"""
 
-if TYPE_CHECKING:
-    from llmctl.recipes.loader import load_recipe
-    from llmctl.recipes.schema import Recipe
+import lazy_loader
 
-__all__ = ["Recipe", "load_recipe"]
-
-
-def __getattr__(name: str) -> Any:
-    """Lazy, so that importing the error classes does not import pydantic."""
-    if name in __all__:
-        return getattr(importlib.import_module("llmctl.recipes.loader"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
