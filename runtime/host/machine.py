@@ -1,15 +1,13 @@
-"""This machine's GPU and libraries, found without importing them."""
+"""This machine's GPU and libraries, found without importing torch or TensorRT."""
 
-import ctypes
 import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from typing import Any
 
 RTX, FULL = "tensorrt-rtx", "tensorrt"
 INSTALL = {RTX: "pip install 'tensorrt-rtx>=1.5,<1.7'", FULL: "pip install 'tensorrt>=10.13,<12'"}
-
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # From the driver's CUdevice_attribute.
 
 
 @dataclass(frozen=True)
@@ -30,33 +28,49 @@ def find_gpu() -> Gpu | None:
     """The first GPU that CUDA shows. The driver answers much sooner than torch loads."""
     if (driver := _driver()) is None:
         return None
-    device, major, minor, release = (ctypes.c_int() for _ in range(4))
-    name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
-    failed = (
-        driver.cuDeviceGet(ctypes.byref(device), 0)
-        or driver.cuDeviceGetName(name, len(name), device)
-        or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-        or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-        or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-        or driver.cuDriverGetVersion(ctypes.byref(release))
-    )
-    if failed:
+    attributes = driver.CUdevice_attribute
+    try:
+        device = _answer(driver.cuDeviceGet(0))
+        name = _answer(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+        major, minor = (
+            _answer(driver.cuDeviceGetAttribute(attribute, device))
+            for attribute in (
+                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        memory, release = _answer(driver.cuDeviceTotalMem(device)), _answer(driver.cuDriverGetVersion())
+    except RuntimeError:
         return None
-    cuda = f"{release.value // 1000}.{release.value % 1000 // 10}"
-    return Gpu(name.value.decode(), f"sm{major.value}{minor.value}", memory.value, cuda)
+    return Gpu(name, f"sm{major}{minor}", memory, f"{release // 1000}.{release % 1000 // 10}")
 
 
 def gpu_count() -> int:
-    driver, count = _driver(), ctypes.c_int()
-    return 0 if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    """How many GPUs CUDA shows. Like `find_gpu`, and unlike NVML, this honours CUDA_VISIBLE_DEVICES."""
+    if (driver := _driver()) is None:
+        return 0
+    status, count = driver.cuDeviceGetCount()
+    return 0 if int(status) else count
 
 
-def _driver() -> ctypes.CDLL | None:
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
+def _driver() -> Any:
+    """The driver's API, initialized. None where there is no driver, or it shows no GPU."""
+    if sys.platform == "darwin":
         return None
-    return None if driver.cuInit(0) else driver
+    from cuda.bindings import driver
+
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:  # The driver's library is not installed.
+        return None
+    return None if int(status) else driver
+
+
+def _answer(result: tuple[Any, Any]) -> Any:
+    status, value = result
+    if int(status):
+        raise RuntimeError(status)
+    return value
 
 
 def version_of(package: str) -> str | None:
