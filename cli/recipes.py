@@ -44,10 +44,10 @@ def show(
     as_json: options.JsonOption = False,
 ) -> None:
     """Print a recipe with every default filled in. Redirect it to a file to start your own."""
-    import yaml
+    from llmctl.recipes.document import to_yaml
 
     values = options.select_recipe(recipe, None, model, backend, overrides, extra_options)[0].to_dict()
-    print(json.dumps(values) if as_json else yaml.safe_dump(values, sort_keys=False).rstrip())
+    print(json.dumps(values) if as_json else to_yaml(values).rstrip())
 
 
 def check(

@@ -46,7 +46,7 @@ class BuildConfig(Section):
     max_beam_width: PositiveInt = 1
     """The widest beam search that a request may ask for."""
     tokens_per_block: Literal[16, 32, 64, 128, 256] = 64
-    """The size of a cache block."""
+    """How many tokens a block of the KV cache holds."""
     tensor_parallel_size: PositiveInt = 1
     """How many ranks the model is split among: one for each GPU, or processes on a CPU."""
     enable_lora: bool = False

@@ -1,11 +1,15 @@
 """YAML as people save it, read into plain values that remember their lines."""
 
+import io
 import re
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel import yaml
+from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning
+from ruamel.yaml.reader import ReaderError
 
 from llmctl.recipes.encoding import NOT_TEXT, encoding_of
 
@@ -13,6 +17,8 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
 """Counted with every alias expanded."""
+MAX_NUMBER_LENGTH = 100
+"""A longer one stays text, which a key that takes a number refuses by its name."""
 
 Key = tuple[str | int, ...]
 
@@ -79,6 +85,20 @@ def parse_value(source: str, text: str) -> Document:
     return document
 
 
+def to_yaml(values: dict[str, Any]) -> str:
+    """Text that `read_document` reads as these values, with the keys in their order."""
+    writer, text = yaml.YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style, writer.allow_unicode, writer.width = False, False, MAX_BYTES
+    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    writer.dump(values, text)
+    return text.getvalue()
+
+
+def _yaml() -> yaml.YAML:
+    """Gives nodes with their lines. Loading values instead would stop at the first duplicate key."""
+    return yaml.YAML(typ="base", pure=True)
+
+
 def _decode(raw: bytes) -> str:
     try:
         return re.sub(r"\r\n?", "\n", raw.decode(encoding_of(raw)))
@@ -95,28 +115,31 @@ def _parse(document: Document, text: str) -> None:
         if re.match(r"[^#'\"]*\xa0", line):  # Text copied from a web page has these.
             document.complain(number, "holds a no-break space; retype it as a plain space")
             lines[number - 1] = line.replace("\xa0", " ")
-    # Elsewhere a tab is plain white space, which PyYAML stumbles over.
+    # Elsewhere a tab is plain white space, which the parser stumbles over.
     text = "\n".join(lines).replace("\t", "  ")
     try:
         _check_nesting(text)
-        root = yaml.compose(text, yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
+        with warnings.catch_warnings(action="ignore", category=ReusedAnchorWarning):  # The last one counts.
+            root = _yaml().compose(text)
+    except MarkedYAMLError as error:
         start = ("scanning" in (error.context or "") and error.context_mark) or error.problem_mark
         cause = ", ".join(filter(None, (error.context, error.problem)))
         remedy = "write `key: value`, with the keys of a section indented alike"
         raise _UnreadableError(
             start.line + 1 if start else 0, f"not valid YAML ({cause}); {remedy}"
         ) from None
-    except yaml.reader.ReaderError as error:
+    except ReaderError as error:
         line_number = text.count("\n", 0, error.position) + 1
         raise _UnreadableError(line_number, "holds a control character; remove it") from None
+    except (AssertionError, ValueError, OverflowError):  # Its answer to `%YAML 1.9`, or to `"\UFFFFFFFF"`.
+        raise _UnreadableError(0, "holds a %YAML line or an escape that is not valid; remove it") from None
     document.value = _Converter(document).convert(root, ()) if root else None
 
 
 def _check_nesting(text: str) -> None:
     """Done on the stream of events, since composing them recurses."""
     depth = 0
-    for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
+    for count, event in enumerate(_yaml().parse(text)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         line = event.start_mark.line + 1 if event.start_mark else 0
         _check_limits(line, depth, count // 3)
@@ -169,6 +192,8 @@ def _scalar(text: str) -> Any:
         return words[text.lower()]
     if re.fullmatch(r"[-+]?[0-9]{1,30}", text):
         return int(text)
-    if re.fullmatch(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", text):
+    if len(text) <= MAX_NUMBER_LENGTH and re.fullmatch(
+        r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", text
+    ):
         return float(text)
     return text

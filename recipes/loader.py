@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.problems import dotted, explain
 from llmctl.recipes.schema import Recipe
 from llmctl.recipes.section import Section, alternatives
+
+logger = logging.getLogger(__name__)
 
 SHIPPED = Path(__file__).parent / "shipped"
 PATH_KEYS: tuple[Key, ...] = (
@@ -34,11 +37,13 @@ def shipped_recipes() -> list[Path]:
 def find_recipe(name: str | Path) -> Path:
     """The file at this path, else the shipped recipe of this name."""
     path = Path(os.path.expanduser(name))
-    if os.path.exists(path) and not path.is_dir():
+    if os.path.lexists(path) and not os.path.isdir(path):  # A dangling link must not mean a shipped recipe.
         return path
     shipped = {file.name: file for file in shipped_recipes()}
     wanted = str(name).lower().removesuffix(".yaml") + ".yaml"
     if wanted in shipped:
+        if os.path.isfile(wanted):
+            logger.warning("%s means the shipped recipe; the file in this folder is ./%s", name, wanted)
         return shipped[wanted]
     if os.path.isdir(path):
         raise InputError(f"{name} is a folder, not a recipe; give it as --model or --engine")

@@ -6,21 +6,21 @@ from llmctl.recipes.section import Section
 
 
 class PeftCacheConfig(Section):
-    """Where LoRA adapters are kept. Both caches drop the least recently used."""
+    """Where LoRA adapters are kept. The device's pool and the host's both drop the least recently used."""
 
     max_adapter_size: PositiveInt = 64
     """The highest rank that an adapter may have."""
     optimal_adapter_size: PositiveInt = 8
-    """The device cache's page, in ranks. An adapter takes whole pages."""
+    """The device pool's page, in ranks. An adapter takes whole pages."""
     device_cache_percent: float | None = Field(None, gt=0, le=1)
-    """The device cache's share of the memory left after weights and activations, from 0 to 1. Default: 0.02,
+    """The device pool's share of the memory left after weights and activations, from 0 to 1. Default: 0.02,
     or one adapter of the highest rank if that is more."""
     num_device_module_layer: NonNegativeInt = 0
-    """Size the device cache for this many projections of the highest rank instead. A layer has seven."""
+    """Size the device pool for this many projections of the highest rank instead. A layer has seven."""
     host_cache_size: NonNegativeInt = 2**30
     """Bytes of adapters kept on the host, besides those that unfinished requests use."""
     num_host_module_layer: NonNegativeInt = 0
-    """Size the host cache for this many projections of the highest rank instead."""
+    """Size the host pool for this many projections of the highest rank instead."""
     lora_prefetch_dir: str | None = Field(None, min_length=1)
     """A folder whose subfolders are adapters. They are read at the start, and requests may name them."""
     num_put_workers: PositiveInt = 1
@@ -45,7 +45,7 @@ class PeftCacheConfig(Section):
             ("max_pages_per_block_host", "max_pages_per_block_device"), "pages are not grouped in blocks"
         )
         if self.num_device_module_layer:
-            reasons["device_cache_percent"] = "num_device_module_layer sizes that cache"
+            reasons["device_cache_percent"] = "num_device_module_layer sizes that pool"
         if self.num_host_module_layer:
-            reasons["host_cache_size"] = "num_host_module_layer sizes that cache"
+            reasons["host_cache_size"] = "num_host_module_layer sizes that pool"
         return self.changed(reasons)

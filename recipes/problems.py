@@ -29,7 +29,7 @@ def explain(failure: ValidationError) -> list[tuple[Key, str]]:
     messages: dict[Key, str] = {}
     for error in failure.errors():
         key, annotation = _known_part(error["loc"])
-        found = reprlib.repr(error["input"])
+        found = "" if error["type"] == "value_error" else reprlib.repr(error["input"])
         if error["type"] == "extra_forbidden":
             key = error["loc"]
             message = _unknown_key(key)

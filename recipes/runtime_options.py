@@ -18,7 +18,7 @@ CUDA_GRAPH_CONFIG = {
 
 
 class KvCacheConfig(Section):
-    """The paged cache of keys and values."""
+    """The paged KV cache."""
 
     enable_block_reuse: bool = True
     """Reuse the cached blocks of a prompt's prefix, evicting the least recently used."""
@@ -27,11 +27,11 @@ class KvCacheConfig(Section):
     copy_on_partial_reuse: bool = True
     """Copy a partly matching block. Without this it is taken over, and only if no request is using it."""
     free_gpu_memory_fraction: float = Field(0.9, gt=0, le=1)
-    """The share of the memory left after weights and activations that the cache may take."""
+    """The share of the memory left after weights and activations that the KV cache may take."""
     max_tokens: PositiveInt | None = None
-    """The most tokens that the cache holds. The smaller of this and the memory fraction wins."""
+    """The most tokens that the KV cache holds. The smaller of this and the memory fraction wins."""
     dtype: Literal["auto", "fp8"] = "auto"
-    """`auto` follows the checkpoint. `fp8` on a checkpoint without cache scales uses scales of 1."""
+    """`auto` follows the checkpoint. `fp8` on a checkpoint without KV cache scales uses scales of 1."""
     host_cache_size: NonNegativeInt | None = None
     """Bytes of pinned host memory, to which evicted blocks go."""
     onboard_blocks: bool = True
@@ -39,7 +39,7 @@ class KvCacheConfig(Section):
     secondary_offload_min_priority: int = Field(30, ge=0, le=100)
     """Evicted blocks of a lower priority are dropped. A request's `cache_priority` is 35 by default."""
     event_buffer_max_size: NonNegativeInt = 0
-    """How many cache events to keep for `LLM.get_kv_cache_events`."""
+    """How many KV cache events to keep for `LLM.get_kv_cache_events`."""
     max_attention_window: list[PositiveInt] | None = Field(None, min_length=1)
     """How many tokens a layer sees. The list repeats over the attention layers. It changes the output."""
     sink_token_length: NonNegativeInt | None = None
@@ -56,12 +56,14 @@ class KvCacheConfig(Section):
             reasons["secondary_offload_min_priority"] = "no blocks go to the host"
         if not self.onboard_blocks:
             reasons["host_cache_size"] = "onboard_blocks is off"
+        if not self.host_cache_size:
+            reasons["onboard_blocks"] = "it needs host_cache_size"
         if not self.enable_partial_reuse:
             reasons["copy_on_partial_reuse"] = "enable_partial_reuse is off"
         if not self.enable_block_reuse:
-            reasons |= dict.fromkeys(
-                ("host_cache_size", "event_buffer_max_size"), "enable_block_reuse is off"
-            )
+            reuse = ("enable_partial_reuse", "copy_on_partial_reuse", "event_buffer_max_size")
+            offload = ("host_cache_size", "onboard_blocks", "secondary_offload_min_priority")
+            reasons |= dict.fromkeys((*reuse, *offload), "enable_block_reuse is off")
         return self.changed(reasons)
 
 
@@ -146,16 +148,16 @@ class RuntimeConfig(Section):
         idle |= {f"peft_cache_config.{key}": why for key, why in self.peft_cache.idle_keys().items()}
         if not (on_gpu and self.use_cuda_graph):
             why = "use_cuda_graph is off" if on_gpu else "there is no GPU"
-            idle |= {
-                key: why
-                for key in ("cuda_graph_batch_sizes", "cuda_graph_max_batch_size")
-                if getattr(self, key)
-            }
+            idle |= self.changed(dict.fromkeys(CUDA_GRAPH_CONFIG.values(), why))
+        tuning = self.scheduler_config.dynamic_batch_config
+        if not (tuning.enable_batch_size_tuning or tuning.enable_max_num_tokens_tuning):
+            unused = tuning.changed({"dynamic_batch_moving_average_window": "neither tuning is on"})
+            idle |= {f"scheduler_config.dynamic_batch_config.{key}": why for key, why in unused.items()}
         if not self.enable_chunked_prefill:
             scheduler, why = self.scheduler_config, "enable_chunked_prefill is off"
             if scheduler.context_chunking_policy == "EQUAL_PROGRESS":
                 idle["scheduler_config.context_chunking_policy"] = why
-            if scheduler.dynamic_batch_config.enable_max_num_tokens_tuning:
+            if tuning.enable_max_num_tokens_tuning:
                 idle["scheduler_config.dynamic_batch_config.enable_max_num_tokens_tuning"] = why
         return idle
 

@@ -11,7 +11,7 @@ class DynamicBatchConfig(Section):
     """Lowering the limits at run time, to suit the recent requests' mean lengths."""
 
     enable_batch_size_tuning: bool = False
-    """If the cache fits just over a multiple of 128 such requests, keep the batch to that multiple."""
+    """If the KV cache fits just over a multiple of 128 such requests, keep the batch to that multiple."""
     enable_max_num_tokens_tuning: bool = False
     """Halve `max_num_tokens` if inputs are at most twice the outputs, and quarter it if at most half."""
     dynamic_batch_moving_average_window: PositiveInt = 128

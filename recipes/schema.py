@@ -31,7 +31,7 @@ class QuantizationConfig(Section):
     group_size: Literal["auto", 32, 64, 128] = "auto"
     """How many INT4 weights share a scale. `auto` is the largest that divides the model's widths."""
     kv_cache: Literal["none", "fp8"] = "none"
-    """The format of the cache, with calibrated scales."""
+    """The data type of the KV cache. `fp8` gets calibrated scales."""
     max_perplexity_increase: NonNegativeFloat | None = None
     """In percent. If the perplexity of held-out text rises by more, the build fails with exit status 3."""
     calibration: CalibrationConfig = Field(default_factory=CalibrationConfig)

@@ -63,6 +63,8 @@ def _normalize(value: Any, annotation: Any) -> Any:
             return None
     elif isinstance(value, bool) and bool not in allowed and Any not in allowed:
         raise ValueError(f"can't be {str(value).lower()}, since it is not a switch")
+    elif isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("is too large; an integer may have at most 64 bits")
     elif value is None and NoneType not in allowed:
         if get_origin(annotation) is list:
             return []

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmctl import InputError, KvCacheConfig, Recipe, load_recipe
+from llmctl.recipes.document import read_document, to_yaml
 from llmctl.recipes.loader import shipped_recipes
 from llmctl.recipes.problems import dotted, keys_of
 from llmctl.recipes.reference import with_reference
@@ -45,7 +46,33 @@ def problems(*args, **kwargs):
 @pytest.mark.parametrize("path", shipped_recipes(), ids=lambda path: path.name)
 def test_a_shipped_recipe_loads_by_name_and_survives_being_shown(path, write):
     recipe = load_recipe(path.name)
-    assert recipe == load_recipe(path.stem) == load_recipe(write(yaml.safe_dump(recipe.to_dict())))
+    assert recipe == load_recipe(path.stem) == load_recipe(write(to_yaml(recipe.to_dict())))
+
+
+@pytest.mark.parametrize("text", ["1e3", "010", "no", "NULL", "~", "a: b # c", "é\xa0\t😀", "x " * 99 + "x"])
+def test_text_that_looks_like_something_else_survives_being_shown(text, write):
+    values = {"z": text, "a": [None, 1e-9, {"b": True}]}
+    document = read_document(write(to_yaml(values)))
+    assert (list(document.value.items()), document.problems) == (list(values.items()), [])
+
+
+def test_a_shipped_recipe_never_silently_stands_in_for_a_file(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    Path("fp8.yaml").symlink_to("mine.yaml")
+    assert "No such file" in problems("fp8.yaml")[0]
+    Path("mine.yaml").write_text("model: a/b")
+    assert load_recipe("fp8").model != "a/b"
+    assert "the file in this folder is ./fp8.yaml" in caplog.text
+
+
+def test_an_overlong_number_is_refused_by_its_key():
+    for number in ("9" * 5000, f"'{'9' * 5000}'"):
+        for key in ("build.max_batch_size", "bench.isl", "bench.request_rate", "dtype"):
+            (problem,) = problems("fp8", overrides=[f"{key}={number}"])
+            assert problem.startswith(f"--set {key}: {key}")
+    assert (
+        "build.max_batch_size: is too large" in problems("fp8", values={"build.max_batch_size": 10**5000})[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -122,8 +149,11 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ),
         ("model: a\nbuild:\n  targets: sm89", ":3: build.targets is 'sm89', but should be a list"),
         ("model: a\nruntime: {kv_cache_config: {free_gpu_memory_fraction: nan}}", "finite"),
+        ("%YAML 1.9\n---\nmodel: a", "%YAML line"),
+        ('model: "\\UFFFFFFFF"', "escape"),
+        ("model: ~nouser/x", "~nouser/x does not exist"),
     ],
-    ids=range(18),
+    ids=range(21),
 )
 def test_a_file_that_is_no_recipe_is_refused(write, content, message):
     path = write(content)
