@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.weight_files import INDEX, RESCALING_FILE
-from llmctl.runtime.host.files import read_json
+from llmctl.runtime.host.files import read_json, replacing
 from llmctl.runtime.weights.tensors import open_tensors
 
 CPU = torch.device("cpu")
@@ -56,8 +56,8 @@ def _move_into_up(export: Checkpoint) -> dict[str, torch.Tensor]:
             for name, tensor in load_file(file).items()
             if name not in folded
         }
-        save_file(tensors, file.with_suffix(".new"), {"format": "pt"})
-        file.with_suffix(".new").replace(file)
+        with replacing(file) as partial:
+            save_file(tensors, partial, {"format": "pt"})
     index_file = export.folder / INDEX
     if index := read_json(index_file, required=False):
         index["weight_map"] = {name: file for name, file in index["weight_map"].items() if name not in folded}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host import store
+from llmctl.runtime.host.digests import remembered_digests
 
 LARGE_FILE_BYTES = 2**24
 
@@ -30,10 +31,4 @@ def _content_digest(file: Path) -> str:
         return store.file_digest(real)
     if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
         return real.name  # The hub's cache names a large file by its SHA-256.
-    identity = [str(real), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    kept = store.home() / "digests" / store.value_digest(identity)
-    if kept.is_file():
-        return kept.read_text()
-    digest = store.file_digest(real)
-    store.remember(kept, digest)
-    return digest
+    return remembered_digests([real])[0]

@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ import torch
 
 from llmctl.runtime.backends.tensorrt.library import Library
 from llmctl.runtime.backends.tensorrt.plugin import register_plugins
+from llmctl.runtime.host.files import replacing
 from llmctl.runtime.host.machine import RTX
 
 logger = logging.getLogger(__name__)
@@ -87,10 +86,8 @@ class Plans:
         if blob is None or blob.nbytes == self._saved_bytes:
             return
         try:
-            self._cache_file.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._cache_file.parent, delete=False) as file:
-                file.write(blob)
-            os.replace(file.name, self._cache_file)
+            with replacing(self._cache_file) as partial:
+                partial.write_bytes(blob)
         except OSError as error:
             logger.warning("TensorRT's kernels were not kept, so the next start compiles them: %s", error)
         self._saved_bytes = blob.nbytes
