@@ -19,7 +19,7 @@ from llmctl.runtime.host.store import DIGEST, KINDS
 
 logger = logging.getLogger(__name__)
 
-BY_PRODUCTS = {
+SIDE_FILES = {
     "digests": DIGEST,
     "tokenizers": rf"{DIGEST}\.json",
     "tensorrt": DIGEST,
@@ -77,7 +77,7 @@ def entries() -> list[Entry]:
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
-def by_products() -> list[Path]:
+def side_files() -> list[Path]:
     """All that llmctl keeps besides the entries: TensorRT's kernels, logs, locks and notes that save time.
 
     The note of a working folder's last build is not among them while that folder exists. Without it, a bare
@@ -85,7 +85,7 @@ def by_products() -> list[Path]:
     """
     return [
         path
-        for name, pattern in BY_PRODUCTS.items()
+        for name, pattern in SIDE_FILES.items()
         for path in _listing(name)
         if re.fullmatch(PARTIAL, path.name)
         or (re.fullmatch(pattern, path.name) and (name != last_build.FOLDER or last_build.is_obsolete(path)))
@@ -117,9 +117,9 @@ def remove_abandoned() -> None:
         staging.remove_abandoned(store.home() / f"{kind}s")
 
 
-def remove_by_products() -> None:
+def remove_side_files() -> None:
     with _changing():
-        for path in by_products():
+        for path in side_files():
             if path.parent.name == "locks":
                 with (
                     contextlib.suppress(Timeout),

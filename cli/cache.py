@@ -80,13 +80,13 @@ def prune(
             print(entry.folder)
         else:
             logger.warning("%s is being written, and is kept", entry.folder)
-    if everything and (size := sum(map(cache.size_of, cache.by_products()))):
+    if everything and (size := sum(map(cache.size_of, cache.side_files()))):
         freed += size
         logger.info("Kernels, logs and notes: %s", decimal(size))
     if not dry_run:
         cache.remove_abandoned()
         if everything:
-            cache.remove_by_products()
+            cache.remove_side_files()
     logger.info("%s %s", "Would free" if dry_run else "Freed", decimal(freed))
 
 

@@ -16,6 +16,7 @@ from llmctl.runtime.checkpoint.formats.modelopt import ALGO_NAMES
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.data.corpus import check_local, local_path, text_of
 from llmctl.runtime.host import machine, staging
+from llmctl.runtime.host.files import expand_path
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
             small = hub.model_files(source, weights=False)
             kept = [file for file in small if file.name not in ("config.json", QUANT_CONFIG)]
             hub.copy_model_files(kept, source, staged)
-    return Checkpoint.open(output.expanduser())
+    return Checkpoint.open(expand_path(output))
 
 
 def _file_versions(folder: Path) -> dict[Path, tuple[int, int]]:

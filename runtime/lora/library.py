@@ -9,6 +9,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.lora_options import PeftCacheConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.peft_config import CONFIG, WEIGHTS, PeftConfig
+from llmctl.runtime.host.files import expand_path
 from llmctl.runtime.lora.adapter import Adapter, read_adapter
 from llmctl.runtime.scheduler.request import LoRARequest
 
@@ -25,14 +26,14 @@ class AdapterLibrary:
         """Where each name and id was last found, for requests that give no path."""
         self.num_reads = 0
         if options.lora_prefetch_dir:
-            self._prefetch(Path(options.lora_prefetch_dir).expanduser())
+            self._prefetch(expand_path(options.lora_prefetch_dir))
 
     def get(self, request: LoRARequest) -> Adapter:
         if not isinstance(request, LoRARequest):
             raise InputError(f"lora_request must be a LoRARequest(name, id, path), not {request!r:.60}")
         with self._lock:
             known = self._folders.get(request.lora_name) or self._folders.get(request.lora_int_id)
-            folder = Path(request.lora_path).expanduser().absolute() if request.lora_path else known
+            folder = expand_path(request.lora_path).absolute() if request.lora_path else known
             if folder is None:
                 raise InputError(f"the adapter {request.lora_name!r} is not known yet; give its path")
             adapter = self._fetch(folder)

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from llmctl.recipes.build_options import PluginUse
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint, PlacedPlugin
+from llmctl.runtime.host.files import expand_path
 from llmctl.runtime.host.store import file_digest
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ VARIABLE = "LLMCTL_PLUGINS"
 
 def plugin_files() -> dict[Path, str]:
     """The listed files, with their digests."""
-    paths = [Path(name).expanduser() for name in os.environ.get(VARIABLE, "").split(os.pathsep) if name]
+    paths = [expand_path(name) for name in os.environ.get(VARIABLE, "").split(os.pathsep) if name]
     for path in paths:
         if not path.is_file() or path.suffix != ".py":
             raise InputError(f"{VARIABLE} lists {path}, which is not a Python file")
