@@ -3,8 +3,7 @@
 import collections
 import logging
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from llmctl.api import pipeline
 from llmctl.api.arguments import resolve_arguments
 from llmctl.api.driver import Driver
 from llmctl.api.handle import Delta, FailedOutput, RequestHandle
+from llmctl.api.prompt_encoder import Prompt, PromptEncoder, split_prompts, text_of_prompt
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.artifact.folder import LIMITS
@@ -22,8 +22,6 @@ from llmctl.runtime.text.tokenizer import Message, Tokenizer
 
 logger = logging.getLogger(__name__)
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, or a mapping with `prompt`, `prompt_token_ids` (also `input_ids`) or `messages`."""
 Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = LoRARequest | list[LoRARequest | None] | None
 Request = tuple[Prompt, SamplingParams | None] | tuple[Prompt, SamplingParams | None, LoRARequest | None]
@@ -59,7 +57,9 @@ class LLM:
         self._engine, self._recipe = engine, recipe
         self.tokenizer: Tokenizer | None = executor.tokenizer
         self.backend: str = executor.backend_name
-        self._window = 4 * executor.setup.limits.max_batch_size
+        limits, vocab_size = executor.setup.limits, engine.checkpoint.config.vocab_size
+        self._encoder = PromptEncoder(self.tokenizer, recipe.model, limits.max_seq_len, vocab_size)
+        self._window = 4 * limits.max_batch_size
         self._adapters = executor.adapters
         self._driver = Driver(executor)
         self._close = weakref.finalize(self, self._driver.close)
@@ -81,12 +81,12 @@ class LLM:
         """Start one request and return at once. If it is refused, its handle raises the InputError."""
         try:
             if not isinstance(sampling_params, SamplingParams | None):
-                raise InputError(f"sampling_params must be a SamplingParams, not {sampling_params!r}")
+                raise InputError(f"sampling_params must be a SamplingParams, not {sampling_params!r:.60}")
             # The caller's thread reads the adapter, so that no step waits for a file.
             adapter = None if lora_request is None else self._adapters.get(lora_request)
-            handle = self._driver.submit(
-                self._token_ids(prompt), sampling_params or SamplingParams(), _text(prompt), adapter
-            )
+            params = sampling_params or SamplingParams()
+            ids = self._encoder.encode(prompt, add_special_tokens=params.add_special_tokens)
+            handle = self._driver.submit(ids, params, text_of_prompt(prompt), adapter)
         except InputError as error:
             handle = RequestHandle(lambda handle: None)
             handle.fail(error, refused=True)
@@ -118,10 +118,10 @@ class LLM:
         """
         if not isinstance(lora_request, list | tuple | None):
             self._adapters.get(lora_request)
-        items: Any = prompts if isinstance(prompts, str | Mapping) else _listed(prompts)
-        if not isinstance(items, list) or (items and isinstance(items[0], Integral)):
+        items, is_single = split_prompts(prompts)
+        if is_single:
             ((params, lora),) = _each(1, sampling_params=sampling_params, lora_request=lora_request)
-            return self.submit(items, params, lora_request=lora).result()
+            return self.submit(items[0], params, lora_request=lora).result()
         options = _each(len(items), sampling_params=sampling_params, lora_request=lora_request)
         outputs: list[RequestOutput] = []
         with progress("Generating", len(items), show=use_tqdm) as advance:
@@ -151,16 +151,30 @@ class LLM:
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         *,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         lora_request: Loras = None,
         use_tqdm: bool = True,
     ) -> Any:
-        """`generate` for one conversation or a list of them, through the model's chat template."""
-        several = bool(messages) and not isinstance(messages[0], Mapping | str)
-        prompts = [
-            {"messages": conversation, "chat_template_kwargs": chat_template_kwargs}
-            for conversation in (messages if several else [messages])
-        ]
+        """`generate` for one conversation or a list of them, through the model's chat template.
+
+        The options are those of `transformers`' `apply_chat_template`, except that `add_generation_prompt`
+        is on unless the final message is continued.
+        """
+        options = {
+            "tools": tools,
+            "documents": documents,
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        several = isinstance(messages, Sequence) and any(isinstance(each, list | tuple) for each in messages)
+        prompts = [{"messages": each, **options} for each in (messages if several else [messages])]
         return self.generate(
             prompts if several else prompts[0], sampling_params, lora_request=lora_request, use_tqdm=use_tqdm
         )
@@ -187,31 +201,6 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _token_ids(self, prompt: Any) -> Sequence[int]:
-        if isinstance(prompt, Mapping):
-            keys = [key for key in ("prompt_token_ids", "input_ids", "messages", "prompt") if key in prompt]
-            if not keys:
-                raise InputError(
-                    "a prompt that is a mapping needs `prompt`, `prompt_token_ids` or `messages`"
-                )
-            if keys[0] == "messages":
-                return self._need_tokenizer().chat(
-                    prompt["messages"], **prompt.get("chat_template_kwargs") or {}
-                )
-            prompt = prompt[keys[0]]
-        return self._need_tokenizer().encode(prompt) if isinstance(prompt, str) else _listed(prompt)
-
-    def _need_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise InputError(f"{self._recipe.model} has no tokenizer; give token ids (`input_ids`), not text")
-        return self.tokenizer
-
-
-def _listed(items: Any) -> list[Any]:
-    if isinstance(items, bytes) or not isinstance(items, Iterable):
-        raise InputError(f"a prompt is text or a list of token ids, not {items!r:.60}")
-    return items.tolist() if hasattr(items, "tolist") else list(items)
-
 
 def _each(count: int, **arguments: Any) -> Iterator[tuple[Any, Any]]:
     """Each prompt's arguments, which are given once for all or in a list."""
@@ -225,11 +214,6 @@ def _each(count: int, **arguments: Any) -> Iterator[tuple[Any, Any]]:
     return zip(*lists.values(), strict=True)
 
 
-def _text(prompt: Prompt) -> str | None:
-    text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
-    return text if isinstance(text, str) else None
-
-
 def _outcome(prompt: Prompt, handle: RequestHandle) -> RequestOutput:
     try:
         return handle.result()
@@ -237,5 +221,5 @@ def _outcome(prompt: Prompt, handle: RequestHandle) -> RequestOutput:
         if not handle.refused:
             raise
         return FailedOutput(
-            -1, [], [CompletionOutput(0, finish_reason="error")], _text(prompt), error=str(error)
+            -1, [], [CompletionOutput(0, finish_reason="error")], text_of_prompt(prompt), error=str(error)
         )

@@ -12,6 +12,7 @@ import torch
 
 from llmctl.bench.timed_run import require_completed
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.data.record import located
 from llmctl.runtime.executor.executor import Executor
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.scheduler.request import RequestOutput, SamplingParams
@@ -66,7 +67,7 @@ def rouge(executor: Executor, articles: Sequence[str], summaries: Sequence[str])
 
     tokenizer, longest = _tokenizer(executor), executor.setup.limits.max_seq_len
     cue = tokenizer.encode(SUMMARY_CUE, add_special_tokens=False)
-    prompts = [tokenizer.encode(article.strip() + SUMMARY_CUE) for article in articles]
+    prompts = [_ids(executor, article.strip() + SUMMARY_CUE, ARTICLE_TOKENS + 1) for article in articles]
     prompts = [
         ids if len(ids) <= ARTICLE_TOKENS else ids[: ARTICLE_TOKENS - len(cue)] + cue for ids in prompts
     ]
@@ -92,13 +93,21 @@ def _tokenizer(executor: Executor) -> Tokenizer:
     return executor.tokenizer
 
 
+def _ids(executor: Executor, text: str, limit: int) -> list[int]:
+    tokenizer = _tokenizer(executor)
+    with located(f"the record that starts {text[:60]!r}"):
+        ids = tokenizer.encode(text, limit=limit)
+        tokenizer.check_vocabulary(ids, executor.setup.checkpoint.config.vocab_size)
+    return ids
+
+
 def _encode(executor: Executor, texts: Sequence[str], max_length: int) -> list[list[int]]:
-    tokenizer, room = _tokenizer(executor), executor.setup.limits.max_seq_len - 1
+    room = executor.setup.limits.max_seq_len - 1
     if room < max_length:
         logger.warning(
             "Texts are cut to %d tokens, not %d, to fit the engine's max_seq_len", room, max_length
         )
-    prompts = [ids for text in texts if len(ids := tokenizer.encode(text)[: min(room, max_length)]) > 1]
+    prompts = [ids for text in texts if len(ids := _ids(executor, text, min(room, max_length))) > 1]
     if not prompts:
         raise InputError("no text has two tokens or more, so there is nothing to predict; use longer texts")
     return prompts

@@ -11,8 +11,9 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.hub import fetch_model
-from llmctl.runtime.data.corpus import local_path, records_with_text, text_of
-from llmctl.runtime.data.records import Record, parse_all
+from llmctl.runtime.data.corpus import local_path, records_with_text
+from llmctl.runtime.data.layouts import text_of
+from llmctl.runtime.data.record import Record, parse_all
 from llmctl.runtime.engine import Engine
 
 if TYPE_CHECKING:

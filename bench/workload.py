@@ -13,8 +13,9 @@ import numpy as np
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.limits import Limits
-from llmctl.runtime.data.corpus import local_path, read_source, text_of, turns_of
-from llmctl.runtime.data.records import Record
+from llmctl.runtime.data.corpus import local_path, read_source
+from llmctl.runtime.data.layouts import instruction_of, text_of, turns_of
+from llmctl.runtime.data.record import Record, located
 from llmctl.runtime.scheduler.request import SamplingParams
 from llmctl.runtime.text.tokenizer import Tokenizer
 
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_LENGTH = 128
 REQUESTS_ON_CPU = 8
+COUNTED_EXCESS = 4096
+"""A text is tokenized only this far past `max_seq_len`."""
 ID_FIELDS = ("input_ids", "logits", "prompt_token_ids")
 """`logits` is the older name that trtllm-bench's files give to a prompt's ids."""
 LENGTH_FIELDS = ("output_tokens", "output_len", "max_tokens")
@@ -153,15 +156,14 @@ def _from_dataset(
     drawn = _lengths(config.osl or DEFAULT_LENGTH, outputs)
     prompts: list[list[int]] = []
     lengths: list[int] = []
-    skipped = 0
+    skipped, first_skipped = 0, None
     for record in read_source(config.dataset, "test"):
-        prompt, length = _request(record, target)
-        prompt = prompt[: next(cuts)]
+        prompt, length = _request(record, target, next(cuts))
         length = length if length and not config.osl else next(drawn)
         if record.find(*ID_FIELDS, *LENGTH_FIELDS):  # A file of exact requests is run exactly, or not at all.
             _require_fit(f"{record.where}: this request", len(prompt), length, target)
         if not prompt or len(prompt) + length > target.limits.max_seq_len:
-            skipped += 1
+            skipped, first_skipped = skipped + 1, first_skipped or record.where
             continue
         prompts.append(prompt)
         lengths.append(length)
@@ -169,8 +171,9 @@ def _from_dataset(
             break
     if skipped:
         logger.warning(
-            "Left out %d records of %s that hold no request or exceed max_seq_len %d; --isl cuts prompts",
-            *(skipped, config.dataset, target.limits.max_seq_len),
+            "Left out %d records that hold no request or exceed max_seq_len %d, the first at %s; "
+            "--isl cuts prompts",
+            *(skipped, target.limits.max_seq_len, first_skipped),
         )
     if not prompts:
         raise InputError(f"{config.dataset} holds no request that this engine can run")
@@ -181,25 +184,25 @@ def _from_dataset(
     return prompts, lengths
 
 
-def _request(record: Record, target: Target) -> tuple[list[int], int | None]:
-    """A record's prompt, and its output length if it has one."""
-
-    def encode(text: str) -> list[int]:
-        if target.tokenizer is None:
-            raise InputError(f"{record.where}: this model has no tokenizer, so a request needs input_ids")
-        return target.tokenizer.encode(text)
-
+def _request(record: Record, target: Target, cut: int | None) -> tuple[list[int], int | None]:
+    """A record's prompt, cut to so many tokens, and its output length if it has one."""
     prompt, length, answer = parse_request(record)
     if isinstance(prompt, str):
-        if length is None and answer is not None:
-            length = len(encode(answer)) - len(encode(""))
-        return encode(prompt), length
+        with located(record.where):
+            if (tokenizer := target.tokenizer) is None:
+                raise InputError("this model has no tokenizer, so a request needs input_ids")
+            limit = target.limits.max_seq_len + COUNTED_EXCESS
+            if length is None and answer is not None:
+                length = len(tokenizer.encode(answer, add_special_tokens=False, limit=limit))
+            ids = tokenizer.encode(prompt, limit=min(cut or limit, limit))
+            tokenizer.check_vocabulary(ids, target.vocab_size)
+        return ids, length
     if prompt and max(prompt) >= target.vocab_size:
         raise InputError(
             f"{record.where}: the id {max(prompt)} is outside the vocabulary of {target.vocab_size}; "
             "make the file with this model's tokenizer"
         )
-    return prompt, length
+    return prompt[:cut], length
 
 
 def parse_request(record: Record) -> tuple[str | list[int], int | None, str | None]:
@@ -207,20 +210,27 @@ def parse_request(record: Record) -> tuple[str | list[int], int | None, str | No
     if name := record.find("lora", "lora_request", "lora_path"):
         raise InputError(f"{record.where}: a workload can't name adapters; remove {name!r}, and use --lora")
     length = None
-    if record.find(*LENGTH_FIELDS) or record.blank.intersection(LENGTH_FIELDS):
+    if record.find(*LENGTH_FIELDS) or record.blank.keys() & LENGTH_FIELDS:
         length = record.count(*LENGTH_FIELDS)
     if record.find(*ID_FIELDS):
         return record.token_ids(*ID_FIELDS), length, None
+    if example := instruction_of(record):
+        return example[0], length, example[1]
     turns = turns_of(record)
     if turns is None:
         return record.text("prompt") if record.find("prompt") else text_of(record), length, None
     for index, (speaker, text) in enumerate(turns):
-        if speaker in ("human", "user"):  # The first question, and as many tokens as its answer has.
+        if speaker == "user":  # The first question, and as many tokens as its answer has.
             return text, length, next((answer for _, answer in turns[index + 1 :]), None)
     return [], None, None
 
 
 def _require_fit(what: str, size: int, length: int, target: Target) -> None:
+    if size == target.limits.max_seq_len + COUNTED_EXCESS:
+        raise InputError(
+            f"{what} has {size} input tokens or more, but the engine's max_seq_len is "
+            f"{target.limits.max_seq_len}; shorten it, or raise build.max_seq_len"
+        )
     if size + length > target.limits.max_seq_len:
         raise InputError(
             f"{what} has {size} input and {length} output tokens, but the engine's max_seq_len is "

@@ -22,7 +22,7 @@ from llmctl.recipes.schema import CalibrationConfig, Recipe
 from llmctl.runtime.backends.device import default_device, require_fp8
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
-from llmctl.runtime.data.corpus import HubUnreachableError
+from llmctl.runtime.data.hub_sets import HubUnreachableError
 from llmctl.runtime.host.files import read_json
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
@@ -77,7 +77,7 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
     algo, count = recipe.quantization.algo, sample_count(recipe.quantization, device.type)
     extra, length = HELD_OUT[device.type], min(wanted.max_seq_len, config.max_positions - 1)
     tokenizer = load_tokenizer(source.folder, recipe.trust_remote_code)
-    texts = _read_dataset(wanted, tokenizer, count + extra, length)
+    texts = _read_dataset(wanted, tokenizer, count + extra, length, config.vocab_size)
 
     dtype = _working_dtype(config, device)
     for _ in WeightReader(source, dtype, device, mapped=True).model().layers:
@@ -117,13 +117,13 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
 
 
 def _read_dataset(
-    wanted: CalibrationConfig, tokenizer: Tokenizer | None, count: int, length: int
+    wanted: CalibrationConfig, tokenizer: Tokenizer | None, count: int, length: int, vocab_size: int
 ) -> list[list[int]]:
     """Empty if the model's own samples are to be used."""
     if wanted.dataset == "self":
         return []
     try:
-        return dataset_samples(wanted.dataset, tokenizer, count, length)
+        return dataset_samples(wanted.dataset, tokenizer, count, length, vocab_size)
     except HubUnreachableError as error:
         if wanted.fallback is None:
             raise LlmctlError(f"{error}, or set quantization.calibration.fallback: self") from error

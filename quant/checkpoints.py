@@ -14,7 +14,7 @@ from llmctl.runtime.checkpoint.fingerprint import fingerprint
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.formats.modelopt import ALGO_NAMES
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
-from llmctl.runtime.data.corpus import check_local, local_path, text_of
+from llmctl.runtime.data.corpus import check_calibration_texts, local_path
 from llmctl.runtime.host import machine, staging
 from llmctl.runtime.host.files import expand_path
 
@@ -83,7 +83,7 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
             assert recipe.quantization
             wanted = recipe.quantization.calibration
             if wanted.dataset != "self":
-                check_local(wanted.dataset, text_of, sample_count(recipe.quantization, "cuda"))
+                check_calibration_texts(wanted.dataset, sample_count(recipe.quantization, "cuda"))
             if recipe.quantization.algo == "int4_awq":
                 group_size(recipe.quantization, ModelConfig.from_folder(source))
 

@@ -5,9 +5,12 @@ asked once for each tokenizer, and what it built is kept under `LLMCTL_HOME`.
 """
 
 import functools
+import inspect
 import json
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,8 @@ import tokenizers
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host import store
-from llmctl.runtime.host.files import read_json
+from llmctl.runtime.host.files import LFS_POINTER, read_json
+from llmctl.runtime.text.conversation import MAX_CHARACTERS, checked_messages, checked_options, too_long
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 TOKENIZER_FILES = (
@@ -26,7 +30,16 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
+"""Patterns, relative to a model's folder."""
+
+_ENCODING_OPTIONS = ("sanitize_control_tokens", "truncation", "max_length", "padding", "tokenizer_kwargs")
+"""The arguments of `apply_chat_template` that act on the rendered text. They are left to `transformers`."""
+_RESULT_OPTIONS = ("tokenize", "return_dict", "return_tensors", "return_assistant_tokens_mask")
+"""Those that shape only its result, and not the prompt."""
+_TOKENS_NEAR_A_CUT = 256
+"""Cutting a text changes no more than this many of the tokens before the cut."""
 
 Message = Mapping[str, Any]
 
@@ -34,41 +47,120 @@ Message = Mapping[str, Any]
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, backend: Any, chat_template: str | None, special_tokens: Mapping[str, Any]) -> None:
-        self._backend = backend  # A `tokenizers.Tokenizer`, or remote code's `transformers` tokenizer.
-        self._chat_template, self._special_tokens = chat_template, special_tokens
+    def __init__(
+        self,
+        backend: Any,
+        chat_template: str | Mapping[str, str] | None,
+        special_tokens: Mapping[str, Any],
+        load_original: Callable[[], Any] | None = None,
+    ) -> None:
+        """`backend` is a `tokenizers.Tokenizer` or, for one that is Python code, that of `transformers`."""
+        self._backend, self._is_python = backend, not isinstance(backend, tokenizers.Tokenizer)
+        self._templates, self._special_tokens = chat_template, special_tokens
+        self._original = functools.cache(load_original or (lambda: backend))
+        self._original_lock = threading.Lock()
+        self._python_size = len(backend) if self._is_python else 0
+        self._is_mistral_common = type(backend).__name__ == "MistralCommonBackend"
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._chat_template)
+        """Whether `chat` works without being given a template."""
+        named = isinstance(self._templates, Mapping)
+        return self._is_mistral_common or bool(
+            self._templates and (not named or "default" in self._templates)
+        )
 
     @functools.cached_property
     def eos_token_id(self) -> int | None:
         """The tokenizer's own end token, which a fine-tune's config may not list."""
-        if not isinstance(self._backend, tokenizers.Tokenizer):
+        if self._is_python:
             return self._backend.eos_token_id
         spelling = self._special_tokens.get("eos_token")
         return self._backend.token_to_id(spelling) if spelling else None
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid Unicode at character {error.start}; use UTF-8") from None
-        encoded = self._backend.encode(text, add_special_tokens=add_special_tokens)
-        return encoded.ids if isinstance(encoded, tokenizers.Encoding) else encoded
+    def encode(self, text: str, *, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
+        """The text's ids, or only the first `limit`, which costs the same however long the text is."""
+        if limit is None:
+            return self._encode(text, add_special_tokens)
+        size = 5 * (limit + _TOKENS_NEAR_A_CUT)
+        while True:
+            ids = self._encode(text[:size], add_special_tokens)
+            if size >= len(text) or len(ids) >= limit + _TOKENS_NEAR_A_CUT:
+                return ids[:limit]
+            size *= 2
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """An id that only the model has, whose vocabulary may be padded, has no text."""
+        if self._is_python:
+            ids = [token for token in ids if token < self._python_size]
         return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
-    def chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
-        """A conversation in the model's chat format, up to where the assistant speaks."""
-        from llmctl.runtime.text.chat import render_chat
+    def chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
+        """A conversation in the model's chat format, up to where the assistant speaks.
 
-        if not self._chat_template:
-            raise InputError("this model has no chat template; give it plain prompts, or use a chat model")
-        text = render_chat(self._chat_template, messages, {**self._special_tokens, **variables})
-        return self.encode(text, add_special_tokens=False)
+        `options` are those of `apply_chat_template`: `tools`, `documents`, `chat_template`,
+        `continue_final_message` and so on, and any variables of the template.
+        """
+        prompt = self.format_chat(messages, options)
+        return self.encode(prompt, add_special_tokens=False) if isinstance(prompt, str) else prompt
+
+    def format_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str | list[int]:
+        """`chat`'s text, to encode with no added special tokens; or its ids, if no text stands for them."""
+        from llmctl.runtime.text import chat
+
+        turns = checked_messages(messages)
+        options = checked_options(
+            {key: value for key, value in options.items() if key not in _RESULT_OPTIONS}
+        )
+        asked = options.pop("chat_template")
+        if self._is_mistral_common:
+            if asked or options.pop("documents"):
+                raise InputError(
+                    "mistral-common formats this model's chats, and takes no chat_template or documents; "
+                    "leave them out, or uninstall mistral-common"
+                )
+            return self._chat_by_transformers(turns, options)
+        template = chat.choose_template(self._templates, asked, has_tools=options["tools"] is not None)
+        variables = {**self._special_tokens, **options}
+        turns = chat.fit_content_parts(template, turns, variables)
+        if self._is_python or any(options.get(name) for name in _ENCODING_OPTIONS):
+            return self._chat_by_transformers(turns, {**options, "chat_template": template})
+        return chat.render_chat(template, turns, variables)
+
+    def check_vocabulary(self, ids: Sequence[int], vocab_size: int) -> None:
+        """Refuse a token that was added to the tokenizer, but not to the model."""
+        if ids and (token := max(ids)) >= vocab_size:
+            raise InputError(
+                f"the text holds {self.decode([token], skip_special_tokens=False)!r}, whose id {token} is "
+                f"outside the model's vocabulary of {vocab_size}; remove it from the text"
+            )
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise too_long()
+        try:
+            text.encode()
+            encoded = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode at character {error.start}; use UTF-8") from None
+        except Exception as error:  # The `tokenizers` library raises nothing more specific.
+            raise InputError(f"the tokenizer can't take the text {text[:40]!r}: {error}") from error
+        return encoded if self._is_python else encoded.ids
+
+    def _chat_by_transformers(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> list[int]:
+        with self._original_lock:  # Truncation is a setting that it changes in place.
+            apply = self._original().apply_chat_template
+            known = inspect.signature(apply).parameters
+            if unknown := [name for name in _ENCODING_OPTIONS if options.get(name) and name not in known]:
+                raise InputError(f"this release of transformers has no {unknown[0]} for this tokenizer")
+            try:
+                return list(apply(messages, **options, tokenize=True, return_dict=False))
+            except Exception as error:
+                raise InputError(f"the model's chat format refuses this conversation: {error}") from error
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [file for pattern in TOKENIZER_FILES for file in sorted(folder.glob(pattern)) if file.is_file()]
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer | None:
@@ -76,26 +168,38 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
     remote_code = "auto_map" in read_json(folder / "tokenizer_config.json", required=False)
     if not remote_code and not any((folder / name).is_file() for name in VOCABULARIES):
         return None
-    if remote_code and trust_remote_code:
-        loaded = _from_transformers(folder, trust_remote_code=True)
-        return Tokenizer(loaded, **_chat_format(loaded))
+    load = functools.partial(_from_transformers, folder, trust_remote_code=remote_code and trust_remote_code)
+    # `transformers` prefers Mistral's own library, which has no template and is not built on `tokenizers`.
+    mistral_common = (folder / "tekken.json").is_file() and find_spec("mistral_common") is not None
+    if mistral_common or (remote_code and trust_remote_code):
+        return _wrapped(load())
 
-    digests = {name: store.file_digest(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
+    digests = {str(file.relative_to(folder)): store.file_digest(file) for file in tokenizer_files(folder)}
     model_type = read_json(folder / "config.json", required=False).get("model_type")
     key = store.value_digest([digests, model_type, version("transformers"), tokenizers.__version__])
-    kept = store.home() / "tokenizers" / f"{key}.json"
+    kept = store.home() / "tokenizers" / f"{key}-2.json"  # The first layout lacked named templates.
     try:
         built = json.loads(kept.read_bytes())
     except (OSError, ValueError):
-        loaded = _from_transformers(folder, trust_remote_code=False)
+        loaded = load()
         if not hasattr(loaded, "backend_tokenizer"):
-            return Tokenizer(loaded, **_chat_format(loaded))
-        built = {"backend": loaded.backend_tokenizer.to_str(), **_chat_format(loaded)}
+            return _wrapped(loaded)
+        built = {
+            "backend": loaded.backend_tokenizer.to_str(),
+            "chat_template": loaded.chat_template,
+            "special_tokens": loaded.special_tokens_map,
+            "split_special_tokens": bool(loaded.split_special_tokens),
+        }
         store.remember(kept, json.dumps(built))
-    backend = tokenizers.Tokenizer.from_str(built.pop("backend"))
+    backend = tokenizers.Tokenizer.from_str(built["backend"])
     backend.no_padding()
     backend.no_truncation()
-    return Tokenizer(backend, **built)
+    backend.encode_special_tokens = built["split_special_tokens"]
+    return Tokenizer(backend, built["chat_template"], built["special_tokens"], load)
+
+
+def _wrapped(loaded: Any) -> Tokenizer:
+    return Tokenizer(loaded, getattr(loaded, "chat_template", None), loaded.special_tokens_map)
 
 
 def _from_transformers(folder: Path, *, trust_remote_code: bool) -> Any:
@@ -109,12 +213,9 @@ def _from_transformers(folder: Path, *, trust_remote_code: bool) -> Any:
                 f"{folder}: the tokenizer is Python code that came with the model; "
                 "if you trust it, set trust_remote_code: true"
             ) from error
+        for file in tokenizer_files(folder):
+            if file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER):
+                raise InputError(
+                    f"{file} is a Git LFS pointer, not a tokenizer; run `git lfs pull`"
+                ) from None
         raise InputError(f"{folder}: the tokenizer can't be read ({error}); fetch it again") from error
-
-
-def _chat_format(loaded: Any) -> dict[str, Any]:
-    template = loaded.chat_template
-    return {
-        "chat_template": template.get("default") if isinstance(template, dict) else template,
-        "special_tokens": loaded.special_tokens_map,
-    }

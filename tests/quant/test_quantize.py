@@ -15,7 +15,7 @@ from llmctl.quant.modelopt_steps import simulation
 from llmctl.quant.own_samples import own_samples
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
-from llmctl.runtime.data.corpus import HubUnreachableError
+from llmctl.runtime.data.hub_sets import HubUnreachableError
 from tests.tiny_models import byte_tokenizer, reference_model, save_tiny_model
 
 GEMMA = {
@@ -110,10 +110,10 @@ def test_a_16_bit_model_keeps_its_type_its_tokenizer_and_its_end_tokens(tiny_lla
 def test_an_unreachable_data_set_is_an_error_unless_the_recipe_falls_back(
     tiny_llama, tmp_path, monkeypatch, caplog
 ):
-    def unreachable(dataset):
+    def unreachable(dataset, split):
         raise HubUnreachableError(f"{dataset} can't be reached")
 
-    monkeypatch.setattr(samples, "read_texts", unreachable)
+    monkeypatch.setattr(samples, "records_with_text", unreachable)
     with pytest.raises(LlmctlError, match="fallback: self"):
         quantized(tiny_llama, tmp_path / "out", "cnn_dailymail")
     assert not (tmp_path / "out").exists()

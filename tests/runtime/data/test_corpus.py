@@ -14,8 +14,9 @@ import pyarrow.parquet
 import pytest
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.data import corpus
-from llmctl.runtime.data.corpus import HubUnreachableError, local_path, read_texts
+from llmctl.runtime.data import hub_sets
+from llmctl.runtime.data.corpus import local_path, read_texts
+from llmctl.runtime.data.hub_sets import HubUnreachableError
 
 COMMIT = "a" * 40
 FILE_PATH = "/{repo_id}/resolve/{revision}/{filename}"
@@ -166,7 +167,7 @@ def test_a_refusal_is_understood_at_the_first_answer(hub, source, refusal, error
 
 @pytest.mark.parametrize("listening", [True, False])
 def test_a_silent_or_closed_hub_is_unreachable(point_at, monkeypatch, listening):
-    monkeypatch.setattr(corpus, "HUB_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(hub_sets, "HUB_TIMEOUT_SECONDS", 0.2)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listening:
@@ -178,7 +179,7 @@ def test_a_silent_or_closed_hub_is_unreachable(point_at, monkeypatch, listening)
 
 def test_a_name_look_up_that_hangs_is_given_up(hub, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(corpus, "HUB_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(hub_sets, "HUB_TIMEOUT_SECONDS", 0.2)
     monkeypatch.setattr("socket.getaddrinfo", lambda *arguments: released.wait(60) and [])
     with pytest.raises(HubUnreachableError, match="no answer in"):
         next(read_texts("cnn_dailymail"))

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.data import records
-from llmctl.runtime.data.records import Record, read_records
+from llmctl.runtime.data import json_records
+from llmctl.runtime.data.record import Record
+from llmctl.runtime.data.records import read_records
 
 ROWS = [
     {"Prompt": 'Grüße, "world"; 你好', "Output Tokens": 3},
@@ -133,13 +134,13 @@ texts = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), m
 
 
 @settings(max_examples=60)
-@given(prompts=st.lists(texts, min_size=1, max_size=5), chunk=st.integers(0, 40))
+@given(prompts=st.lists(texts, min_size=1, max_size=5), chunk=st.integers(1, 40))
 def test_any_text_comes_back_wherever_the_reads_end(tmp_path_factory, prompts, chunk):
     folder = tmp_path_factory.mktemp("records")
     rows = [{"prompt": prompt, "output_tokens": 1} for prompt in prompts]
     forms = {"a.jsonl": json_lines(rows), "a.json": json.dumps(rows, indent=1), "a.csv": table(rows)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "_CHUNK", chunk)
+        patch.setattr(json_records, "_CHUNK", chunk)
         for name, content in forms.items():
             (folder / name).write_text(content, "utf-8")
             assert requests(folder / name) == [(prompt, 1) for prompt in prompts]

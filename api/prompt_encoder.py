@@ -1,0 +1,132 @@
+"""From a prompt in any form that `LLM` takes to its token ids."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Mapping, Sequence, Set
+from numbers import Integral
+from typing import Any
+
+from llmctl.recipes.errors import InputError
+from llmctl.runtime.text.conversation import MAX_CHARACTERS, refuse_media, too_long
+from llmctl.runtime.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or a mapping with `prompt`, `prompt_token_ids` (also `input_ids`) or `messages`."""
+
+CHAT_OPTIONS = ("tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message")
+"""What may stand beside `messages`, as well as `chat_template_kwargs`."""
+_CONTENT_KEYS = ("prompt_token_ids", "input_ids", "messages", "prompt")
+_COUNTED_EXCESS = 4096
+"""A prompt is read only this many tokens past `max_seq_len`. Up to there, its refusal states its length."""
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer | None, model: str, max_seq_len: int, vocab_size: int) -> None:
+        self._tokenizer, self._model = tokenizer, model
+        self._max_seq_len, self._vocab_size = max_seq_len, vocab_size
+        self._limit = max_seq_len + _COUNTED_EXCESS
+        self._passed_over: set[str] = set()
+
+    def encode(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
+        """Raises InputError for anything that is no prompt."""
+        if isinstance(prompt, Mapping):
+            refuse_media({key: value for key, value in prompt.items() if key != "type"})
+            key = next((key for key in _CONTENT_KEYS if prompt.get(key) is not None), None)
+            if key is None:
+                raise InputError(
+                    "a prompt that is a mapping needs `prompt`, `prompt_token_ids` or `messages`"
+                )
+            self._warn_of_unused(prompt, key)
+            if key == "messages":  # The template writes the special tokens that it wants.
+                prompt = self._need_tokenizer().format_chat(prompt[key], chat_options(prompt))
+                add_special_tokens = False
+            else:
+                prompt = prompt[key]
+        if not isinstance(prompt, str):
+            return self._within_limit(self._given_ids(prompt))
+        if len(prompt) > MAX_CHARACTERS:
+            raise too_long()
+        tokenizer = self._need_tokenizer()
+        ids = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=self._limit + 1)
+        tokenizer.check_vocabulary(ids, self._vocab_size)
+        return self._within_limit(ids)
+
+    def _given_ids(self, given: Any) -> list[int]:
+        is_array = hasattr(given, "tolist") and getattr(given, "ndim", 1) == 1
+        if is_array:
+            ids = given[: self._limit + 1].tolist()
+        elif isinstance(given, Iterable) and not (
+            isinstance(given, bytes | bytearray | Set | Mapping) or hasattr(given, "ndim")
+        ):
+            ids = list(itertools.islice(given, self._limit + 1))
+        else:
+            raise InputError(f"a prompt is text or a list of token ids, not {type(given).__name__}")
+        if set(map(type, ids)) <= {int}:
+            return ids
+        ids = [token.item() if getattr(token, "ndim", None) == 0 else token for token in ids]
+        for token in ids:
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                raise InputError(f"a prompt's token ids must be integers, not {type(token).__name__}")
+        return list(map(int, ids))
+
+    def _within_limit(self, ids: list[int]) -> list[int]:
+        if len(ids) > self._limit:
+            raise InputError(
+                f"the prompt has more than {self._limit} tokens, which leaves no room for output within "
+                f"max_seq_len {self._max_seq_len}; shorten it, or raise build.max_seq_len"
+            )
+        return ids
+
+    def _warn_of_unused(self, prompt: Mapping[Any, Any], content_key: str) -> None:
+        used = (*CHAT_OPTIONS, "chat_template_kwargs") if content_key == "messages" else ()
+        unused = {
+            f"{key!r:.40}"
+            for key, value in prompt.items()
+            if value is not None and key not in _CONTENT_KEYS and key not in used
+        }
+        if unused - self._passed_over and len(self._passed_over) < 100:
+            logger.warning(
+                "These keys of a prompt have no effect: %s. Sampling is set by SamplingParams, and a chat's "
+                "options need `messages`",
+                ", ".join(sorted(unused - self._passed_over)[:20]),
+            )
+            self._passed_over |= unused
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InputError(f"{self._model} has no tokenizer; give token ids (`input_ids`), not text")
+        return self._tokenizer
+
+
+def chat_options(prompt: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments for the chat template: those beside `messages`, and those in `chat_template_kwargs`."""
+    given = prompt.get("chat_template_kwargs")
+    if not isinstance(given, Mapping | None) or not all(isinstance(name, str) for name in given or ()):
+        raise InputError("chat_template_kwargs must map the names of a template's variables to their values")
+    options = dict(given or {})
+    for name in CHAT_OPTIONS:
+        if prompt.get(name) is not None:
+            if options.get(name) is not None:
+                raise InputError(f"{name} is also given in chat_template_kwargs; keep one")
+            options[name] = prompt[name]
+    return options
+
+
+def text_of_prompt(prompt: Prompt) -> str | None:
+    text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+    return text if isinstance(text, str) else None
+
+
+def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
+    """What `generate` was given as a list of prompts, and whether it was just one."""
+    if isinstance(prompts, str | bytes | bytearray | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts], True
+    if getattr(prompts, "ndim", None) == 0:
+        return [prompts], True
+    items = iter(prompts)
+    first = list(itertools.islice(items, 1))
+    if first and isinstance(first[0].item() if getattr(first[0], "ndim", None) == 0 else first[0], Integral):
+        return [itertools.chain(first, items) if items is prompts else prompts], True
+    return [*first, *items], False
