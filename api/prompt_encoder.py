@@ -84,7 +84,7 @@ class PromptEncoder:
         unused = {
             f"{key!r:.40}"
             for key, value in prompt.items()
-            if value is not None and key not in _CONTENT_KEYS and key not in used
+            if isinstance(key, str) and value is not None and key not in _CONTENT_KEYS and key not in used
         }
         if unused - self._passed_over and len(self._passed_over) < 100:
             logger.warning(

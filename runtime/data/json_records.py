@@ -17,8 +17,8 @@ from llmctl.runtime.data.record import MAX_CHARACTERS, MAX_VALUES, Record, too_l
 MAX_DEPTH = 100
 _CHUNK = 2**20
 
-# Python's own `json` writes two things that are not JSON. ijson refuses one, and turns the other into "?".
-_NOT_FINITE = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|\bNaN\b|-?\bInfinity\b')
+_STRING_OR_ODD_NUMBER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|(\bNaN\b|-?\bInfinity\b)|(?<!\d)\d{1000}')
+_MANY_DIGITS = re.compile(r"\d(?<!\d\d)\d{999}")
 _LONE_SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _MARK = "\ufdd0"
 """A noncharacter. It carries half of a surrogate pair through the parser, so that its record can be named."""
@@ -28,16 +28,12 @@ def read_json_records(path: Path, lines: Lines) -> Iterator[Record]:
     parser = _Parser(path, lines)
     try:
         yield from parser.records()
-    except InputError:
-        raise
     except ijson.JSONError as error:
         if parser.source.is_blank:
             return
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         raise parser.problem(f"not valid JSON: {cause.splitlines()[0].split(': ')[-1].rstrip('.')}") from None
-    except UnicodeError:
-        raise
-    except (ValueError, DecimalException):
+    except DecimalException:
         raise parser.problem("a number has too many digits") from None
 
 
@@ -56,22 +52,37 @@ class _Source:
         return next(self._chunks, b"") if size else b""
 
     def _read_chunks(self) -> Iterator[bytes]:
-        rest, was_cut = "", False
+        rest, in_string = "", False
         while piece := rest + (new := self._lines.read()):
             rest, is_cut = "", len(new) > MAX_CHARACTERS and not new.endswith("\n")
-            if is_cut and (end := piece.rfind(",", -_CHUNK)) > 0:  # No escape holds a comma.
+            if is_cut and (end := piece.rfind(",", -_CHUNK)) > 0:  # No escape or number holds a comma.
                 piece, rest = piece[:end], piece[end:]
-            if not (is_cut or was_cut) and ("NaN" in piece or "Infinity" in piece):
-                piece = _NOT_FINITE.sub(lambda match: match[1] or "null", piece)
-            if "\\ud" in piece or "\\uD" in piece:
-                piece = _LONE_SURROGATE.sub(lambda match: _MARK + match[1] if match[1] else match[0], piece)
-                self.has_marks |= _MARK in piece
             self.is_blank &= piece.isspace()
-            was_cut = is_cut
+            piece = self._mended('"' * in_string + piece)[in_string:]
+            if is_cut or in_string:
+                in_string ^= piece.replace("\\\\", "").replace('\\"', "").count('"') % 2 == 1
             for start in range(0, len(piece), _CHUNK):
                 chunk = piece[start : start + _CHUNK]
                 self.size += len(chunk)
                 yield chunk.encode()
+
+    def _mended(self, text: str) -> str:
+        """Python's `json` writes three things that ijson mishandles.
+
+        It refuses NaN, turns half of a surrogate pair into "?", and corrupts its own state on an integer
+        with more digits than Python converts.
+        """
+        if "NaN" in text or "Infinity" in text or _MANY_DIGITS.search(text):
+            text = _STRING_OR_ODD_NUMBER.sub(self._mended_number, text)
+        if "\\ud" in text or "\\uD" in text:
+            text = _LONE_SURROGATE.sub(lambda match: _MARK + match[1] if match[1] else match[0], text)
+            self.has_marks |= _MARK in text
+        return text
+
+    def _mended_number(self, match: re.Match[str]) -> str:
+        if not match.lastindex:
+            raise InputError(f"{self._path}:{self._lines.number}: a number has too many digits")
+        return match[1] or "null"
 
 
 class _Parser:

@@ -85,6 +85,8 @@ def plain(value: Any) -> Any:
         room -= len(item) + 8 if isinstance(item, str) else 8  # Any value takes some room in the prompt.
         if room < 0:
             raise too_long()
+        if isinstance(item, int) and item.bit_length() > 4096:  # Python would refuse to print it.
+            raise InputError("a number in the conversation has too many digits")
         if item is None or type(item) in (str, int, float, bool):
             return item
         if isinstance(item, str):

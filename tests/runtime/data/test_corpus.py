@@ -211,3 +211,15 @@ def test_a_table_s_first_text_is_not_taken_for_its_header(tmp_path):
     (tmp_path / "a.csv").write_text("What is the time?\nWho are you?\n")
     with pytest.raises(InputError, match="expected a field 'text'"):
         list(read_texts(tmp_path / "a.csv"))
+
+
+def test_an_instruction_is_read_with_its_input_and_its_answer(tmp_path):
+    rows = [
+        {"instruction": "Sort.", "input": "2 1", "output": "1 2"},
+        {"instruction": "1 + 1?", "input": "", "output": 2},
+        {"instruction": "Who?", "context": "Ann ran.", "response": "Ann", "category": "qa"},
+        {"instruction": "Hi", "input": "", "output": "Ho", "text": "### Hi Ho"},
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    expected = ["Sort.\n\n2 1\n\n1 2", "1 + 1?\n\n2", "Who?\n\nAnn ran.\n\nAnn", "### Hi Ho"]
+    assert list(read_texts(tmp_path / "a.json")) == expected

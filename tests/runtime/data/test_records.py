@@ -87,6 +87,8 @@ def test_text_is_a_record_a_line_but_a_record_a_file_in_a_folder(tmp_path):
         ("a.jsonl", b'\n{"a": 1, "a": 2}', "a.jsonl:2: the field 'a' appears twice"),
         ("a.jsonl", b'{"a": 1, "A": 2}', "appears twice"),
         ("a.jsonl", b"12", "a.jsonl:1: expected an object"),
+        ("a.jsonl", b'"a"\n{"n": ' + b"9" * 5000 + b"}", "a.jsonl:2: a number has too many digits"),
+        ("a.txt", b'{"n": ' + b"9" * 5000 + b"}", "a.txt:1: a number has too many digits"),
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.csv", b'prompt\n"one\ntwo"\nHello, world\n', "a.csv:4: 2 cells, but the header has 1"),
         ("a.csv", b'a,b\n1,"open\n2,3\n', "a.csv:2: not valid CSV"),
@@ -157,3 +159,74 @@ def test_any_bytes_are_read_or_refused(tmp_path_factory, content):
         except InputError as error:
             places = [str(error)]
         assert all(place.startswith(str(folder / name)) for place in places)
+
+
+def fields(path, content):
+    path.write_text(content)
+    return [record.fields for record in read_records(path)]
+
+
+def test_only_a_files_one_object_wraps_records_and_never_under_a_fields_name(tmp_path):
+    file = tmp_path / "a.json"
+    assert fields(file, '{"prompts": ["a", "b"]}') == [{"text": "a"}, {"text": "b"}]
+    for rows in (
+        [{"prompt": ["a", "b"]}],
+        [{"text": "a"}, {"tags": ["a", "b"]}],
+        [{"tags": ["a"]}, {"text": "a"}],
+        [{"tools": [{"name": "f"}], "text": "a"}],
+        [{}, {"a": {}}],
+    ):
+        assert fields(file, json_lines(rows)) == rows
+
+
+odd_texts = st.lists(st.sampled_from(["\\", '"', "NaN", "ud83d", "\ud83d", "\ude00", ", ", "\0", "9" * 1000]))
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | odd_texts.map("".join),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=8,
+)
+
+
+@given(values=st.lists(json_values, max_size=3), indent=st.sampled_from([None, 1]))
+def test_json_means_what_it_does_to_python(tmp_path_factory, values, indent):
+    content = json.dumps([{"a": [value], "missing": float("nan")} for value in values], indent=indent)
+    expected = [{"a": row["a"]} for row in json.loads(content)]
+    assert fields(tmp_path_factory.mktemp("json") / "a.json", content) == expected
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    for module in ("lines", "json_records", "arrow_records"):
+        monkeypatch.setattr(f"llmctl.runtime.data.{module}.MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(json_records, "MAX_VALUES", 100)
+    monkeypatch.setattr(json_records, "_CHUNK", 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "a\n" + "b" * 2000),
+        ("a.csv", "text\n" + "b" * 2000),
+        ("a.csv", 'text\n"' + "b\n" * 2000),
+        ("a.jsonl", '"a"\n{"text": "' + "b" * 2000),
+        ("a.json", '[\n{"text": [\n' + '"bbbbbbbbbbbbbbbbbbbbbbbbb",\n' * 90),
+        ("a.jsonl", '"a"\n{"input_ids": [' + "1," * 200),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_record_beyond_the_limits_is_refused_before_its_end(tmp_path, small_limits, name, content):
+    with pytest.raises(InputError, match=f"{name}:2: this record has more than"):
+        fields(tmp_path / name, content)
+
+
+def test_a_parquet_row_beyond_the_limit_is_refused(tmp_path, small_limits):
+    pyarrow.parquet.write_table(pyarrow.table({"text": [*"abcdefgh", "b" * 2000]}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="row 9: this record has more than"):
+        list(read_records(tmp_path / "a.parquet"))
+
+
+@pytest.mark.parametrize("form", ["%s", '{"data": %s}'])
+def test_the_limit_is_on_a_record_and_not_on_a_line_of_many(tmp_path, small_limits, form):
+    rows = [{"text": f'{n}, "😀, NaN, \\'} for n in range(500)]
+    content = json.dumps([{**row, "score": float("nan")} for row in rows])
+    assert fields(tmp_path / "a.json", form % content) == rows
