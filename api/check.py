@@ -15,7 +15,7 @@ from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.checkpoint.weight_files import stored_tensors
-from llmctl.runtime.data.corpus import check_local, text_of
+from llmctl.runtime.data.corpus import check_calibration_texts
 from llmctl.runtime.host.files import expand_path
 
 
@@ -46,7 +46,7 @@ def _check_model(recipe: Recipe) -> None:
     if recipe.weights == "random":
         return
     if wanted and not is_final and wanted.calibration.dataset != "self":
-        check_local(wanted.calibration.dataset, text_of, sample_count(wanted, "cuda"))
+        check_calibration_texts(wanted.calibration.dataset, sample_count(wanted, "cuda"))
     if files := checkpoint.weight_files():
         _check_tensors(checkpoint)
         for file in files:

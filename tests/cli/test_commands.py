@@ -148,9 +148,10 @@ def test_sampling_flags_reach_the_executor(cli, tiny_llama):
 )
 def test_prompt_files_as_people_save_them(cli, name, content):
     Path(name).write_bytes(content)
-    assert lines(cli(f"run -r r.yaml --json --input {name}")) == lines(
-        cli("run -r r.yaml --json Hello", "é, b")
-    )
+    results = lines(cli(f"run -r r.yaml --json --input {name}"))
+    ids = {"p.txt": [None, None], "p.jsonl": [None, 2], "p.csv": ["1", "2"]}
+    assert [line.pop("id", None) for line in results] == ids[name]
+    assert results == lines(cli("run -r r.yaml --json Hello", "é, b"))
 
 
 def test_a_refused_line_keeps_its_place_and_the_others_run(cli, greedy):
