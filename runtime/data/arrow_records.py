@@ -7,7 +7,7 @@ from typing import Any
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.data.record import MAX_CHARACTERS, Record, too_large
 
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
@@ -36,12 +36,12 @@ def read_arrow(path: Path) -> Iterator[Record]:
         raise InputError(f"{path}: not a readable Arrow file ({error})") from None
 
 
-def without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     """A column's objects all have the same keys, so those that one of them lacked come back as null."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return list(map(without_nulls, value))
+        return list(map(_without_nulls, value))
     return value
 
 
@@ -53,7 +53,7 @@ def _parquet_batches(path: Path, file: Any) -> Iterator[Any]:
         row_bytes = group.total_byte_size // max(1, group.num_rows)
         if row_bytes > MAX_CHARACTERS:
             raise too_large(f"{path}, from row {first_row}", f"{MAX_CHARACTERS:,} bytes")
-        yield from file.iter_batches(min(_BATCH_ROWS, MAX_CHARACTERS // max(1, row_bytes)), [index])
+        yield from file.iter_batches(min(BATCH_ROWS, MAX_CHARACTERS // max(1, row_bytes)), [index])
         first_row += group.num_rows
 
 
@@ -62,12 +62,12 @@ def _records(path: Path, batches: Iterable[Any]) -> Iterator[Record]:
     for batch in batches:
         start = 0
         while start < batch.num_rows:
-            rows = batch.slice(start, _BATCH_ROWS)
+            rows = batch.slice(start, BATCH_ROWS)
             if rows.nbytes > MAX_CHARACTERS and (rows := batch.slice(start, 1)).nbytes > MAX_CHARACTERS:
                 raise too_large(f"{path}, row {number + 1}", f"{MAX_CHARACTERS:,} bytes")
             start += rows.num_rows
             for row in rows.to_pylist():
                 number += 1
-                record = Record.of(f"{path}, row {number}", ((key, without_nulls(row[key])) for key in row))
+                record = Record.of(f"{path}, row {number}", ((key, _without_nulls(row[key])) for key in row))
                 if record.fields:
                     yield record

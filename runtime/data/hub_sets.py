@@ -1,17 +1,20 @@
 """Data sets streamed from the Hugging Face hub."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.data.arrow_records import BATCH_ROWS
 from llmctl.runtime.data.record import Record
 from llmctl.runtime.data.splits import choose_split
 from llmctl.runtime.host.deadline import within
 
 HUB_TIMEOUT_SECONDS = 4.0
 KNOWN = {"cnn_dailymail": "abisee/cnn_dailymail:3.0.0", "abisee/cnn_dailymail": "abisee/cnn_dailymail:3.0.0"}
+_BUFFER_BYTES = 2**22
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]*)(?::(\w+))?)?")
 
 
@@ -39,11 +42,15 @@ def stream(wanted: HubSet, default_split: str) -> Iterator[Record]:
     import datasets
 
     try:
-        splits = datasets.load_dataset(wanted.name, wanted.subset, streaming=True)
-        if wanted.split and wanted.split not in splits:
-            raise ValueError(f"there is no split {wanted.split!r}, only {', '.join(splits)}")
-        split = wanted.split or choose_split(wanted.name, list(splits), default_split)
-        for number, row in enumerate(splits[split], start=1):
+        builder = datasets.load_dataset_builder(wanted.name, wanted.subset)
+        files = builder.config.data_files
+        is_parquet = builder.name == "parquet" and not (builder.config.columns or builder.config.filters)
+        splits = files if is_parquet else builder.as_streaming_dataset()
+        names = list(map(str, splits))
+        if wanted.split and wanted.split not in names:
+            raise ValueError(f"there is no split {wanted.split!r}, only {', '.join(names)}")
+        split = wanted.split or choose_split(wanted.name, names, default_split)
+        for number, row in enumerate(_parquet_rows(files[split]) if is_parquet else splits[split], start=1):
             yield Record.of(f"{wanted.name}, {split} row {number}", row.items())
     except InputError:
         raise
@@ -53,6 +60,24 @@ def stream(wanted: HubSet, default_split: str) -> Iterator[Record]:
         ) from error
     except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.
         raise _unreachable(wanted.name, error) from error
+
+
+def _parquet_rows(urls: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """Read on this thread alone.
+
+    `datasets` has Arrow's own threads read ahead through a Python file. They outlive a stream that is left
+    early, and one that asks for the GIL while the interpreter ends aborts the process.
+    """
+    import fsspec
+    import pyarrow.parquet
+
+    for url in urls:
+        with (
+            fsspec.open(url) as raw,
+            pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file,
+        ):
+            for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
+                yield from batch.to_pylist()
 
 
 def _probe(name: str) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import pyarrow
 import pyarrow.parquet
 import pytest
+from huggingface_hub import HfFileSystemFile
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.data import hub_sets
@@ -133,6 +135,22 @@ def test_cnn_dailymail_is_streamed_and_not_fetched_whole(hub):
     assert list(islice(read_texts("CNN_DailyMail"), 2)) == ["train-0 0", "train-0 1"]
     assert "GET train-1.parquet" not in hub.asked
     assert next(read_texts("cnn_dailymail", "test")) == "test 0"
+
+
+def test_no_other_thread_reads_a_streamed_file(hub, monkeypatch):
+    """One of Arrow's that still did so at exit would abort the process."""
+    threads, read = set(), HfFileSystemFile.read
+    monkeypatch.setattr(
+        HfFileSystemFile, "read", lambda *given: threads.add(threading.get_ident()) or read(*given)
+    )
+    assert len(list(islice(read_texts("cnn_dailymail"), 4))) == 4
+    assert threads == {threading.get_ident()}
+
+
+def test_a_set_that_is_not_parquet_is_streamed_too(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "README.md", re.sub(r"[\w-]+\.parquet", "a.jsonl", CARD).encode())
+    monkeypatch.setitem(FILES, "a.jsonl", b'{"text": "one"}\n')
+    assert list(read_texts("someone/lines:1.0.0")) == ["one"]
 
 
 def test_a_subset_and_a_split_can_be_named(hub):
