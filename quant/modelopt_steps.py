@@ -52,8 +52,9 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
     vars(config).pop(NAMING_KEY, None)  # The export has its own files.
     files = {file: load_file(file) for file in checkpoint.weight_files()}
     tensors = {name: files[file][stored] for name, (file, stored) in stored_tensors(files).items()}
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with _quiet():
-        model, outcome = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        model, outcome = model_class.from_pretrained(
             None,
             config=config,
             state_dict=tensors,

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Plans:
-    """Plans that run one after another, and so share one activation buffer and one cache of kernels.
+    """Plans that run one after another, and so share one activation buffer and their compiled kernels.
 
     TensorRT-RTX's kernels for any shape are ten times slower than those for one, which by default it
     compiles in the background. That would race the capture of a CUDA graph and freeze the slow kernels into

@@ -12,8 +12,10 @@ from llmctl.builder import build_engine
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint import hub
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.weight_files import RESCALING_FILE
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import logit_error
+from llmctl.runtime.lora.rescaling import rescaling_factors
 from llmctl.runtime.weights.tensors import open_tensors
 from tests.engine_cases import PROMPTS, recipe_for, setup_for
 from tests.folder_cases import INDEX, SAVES, SINGLE, WRAPPED, other_weights, renamed, set_config, write_shards
@@ -150,3 +152,11 @@ def test_only_a_reader_that_asks_gets_views_of_the_file(block, folder):
     zero_in_place(folder / SINGLE)
     assert own.any()
     assert not mapped.any()
+
+
+def test_an_adapter_that_arrives_later_gets_the_factors_of_the_loaded_weights(folder):
+    save_file({"q.input": torch.full((4,), 2.0)}, folder / RESCALING_FILE)
+    checkpoint = Checkpoint.open(folder)
+    save_file({"q.input": torch.full((4,), 3.0)}, folder / RESCALING_FILE)
+    inputs, outputs = rescaling_factors(checkpoint, "q")
+    assert (inputs.tolist(), outputs) == ([2.0] * 4, None)
