@@ -37,7 +37,9 @@ def int4_case(width, inputs, group_size, dtype, device, *, shuffled=False, smoot
     return linear, matrix * smoothing if smoothed else matrix
 
 
-def attention_case(op, decodes, chunks, *, span, page=64, dtype, cache_dtype, device, window=(0, 0)):
+def attention_case(
+    op, decodes, chunks, *, span, page=64, dtype, cache_dtype, device, window=(0, 0), rotated=0
+):
     """A step with decodes of the given lengths and `(cached, new)` chunks, over shuffled blocks."""
     sequences = [(length - 1, 1) for length in decodes] + list(chunks)
     sizes = [-(-(cached + new) // page) for cached, new in sequences]
@@ -51,7 +53,7 @@ def attention_case(op, decodes, chunks, *, span, page=64, dtype, cache_dtype, de
         positions += places.tolist()
         slots += (blocks[tables[index] + places // page] * page + places % page).tolist()
     spans.sort(key=lambda span: -positions[span[0]])
-    angles = torch.rand(max(positions) + 1, op.head_dim // 2, device=device) * 6.28
+    angles = torch.rand(max(positions) + 1, (rotated or op.head_dim) // 2, device=device) * 6.28
 
     def ints(values):
         return torch.tensor(np.array(values), dtype=torch.int32, device=device)
@@ -69,7 +71,7 @@ def attention_case(op, decodes, chunks, *, span, page=64, dtype, cache_dtype, de
         workspace=torch.full((2**22,), torch.nan, device=device),
         qk_norm=torch.rand(2, op.head_dim, device=device) + 0.5 if op.qk_norm_eps else None,
     )
-    width = (op.num_heads + 2 * op.num_kv_heads) * op.head_dim
+    width = op.num_heads * op.query_width + 2 * op.num_kv_heads * op.head_dim
     return random_tensor((len(positions), width), dtype, device), state
 
 

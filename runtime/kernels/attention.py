@@ -33,8 +33,9 @@ def rotate_and_cache(op: AttentionParams, qkv: torch.Tensor, step: AttentionStat
     k_scale, v_scale = op.cache_scales(step.cache)
     rope_cache_kernel[(len(qkv),)](
         qkv, step.cache, step.rope, step.positions, step.slots, step.qk_norm, len(step.decodes),
-        op.q_gain, op.k_gain, op.v_gain / v_scale, 1 / k_scale, op.qk_norm_eps,
+        op.q_gain, op.k_gain, op.v_gain / v_scale, 1 / k_scale, op.qk_norm_eps, ROTATED=step.rope.shape[1],
         Q_TILE=next_power_of_2(op.num_heads), KV_TILE=next_power_of_2(op.num_kv_heads), **_shape(op, step),
+        num_warps=4 if op.head_dim <= 128 else 8,
     )  # fmt: skip
 
 
@@ -52,13 +53,14 @@ def attend_decodes(
     pairs = qkv.is_cuda and step.cache.dtype == FP8 and op.head_dim == shape["DIMS"] >= 32
     decode_attention_kernel[(count * op.num_kv_heads, splits)](
         out, qkv, step.cache, step.positions, step.blocks, step.decodes, step.workspace, splits,
-        score_scale, out_scale, KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
+        score_scale, out_scale, op.gate_gain or None, KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
         ROWS=max(16, next_power_of_2(op.num_heads // op.num_kv_heads)),
         num_warps=tiles.warps, num_stages=tiles.stages, **shape, **_window(step),
     )  # fmt: skip
     if splits > 1:
         merge_attention_kernel[(count * op.num_heads,)](
-            out, step.workspace, splits, out_scale, op.head_dim, shape["DIMS"], tuning.MAX_SPLITS,
+            out, qkv if op.gate_gain else None, step.workspace, splits, out_scale, op.gate_gain or None,
+            op.num_heads, op.num_kv_heads, op.head_dim, shape["DIMS"], tuning.MAX_SPLITS,
             **chained(qkv.device),
         )  # fmt: skip
 
@@ -74,7 +76,7 @@ def attend_spans(
     shape = _shape(op, step)
     prefill_attention_kernel[(len(step.spans) * op.num_kv_heads,)](
         out, qkv, step.cache, step.positions, step.blocks, step.spans,
-        step.trees if len(step.trees) else None, *_scales(op, step),
+        step.trees if len(step.trees) else None, *_scales(op, step), op.gate_gain or None,
         ROWS=tiles.rows, KEYS=tiles.keys, CACHED_KEYS=min(tiles.keys, shape["PAGE"]),
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **shape, **_window(step),
     )  # fmt: skip
@@ -85,6 +87,7 @@ def _shape(op: AttentionParams, step: AttentionState) -> dict[str, Any]:
         "HEADS": op.num_heads,
         "KV_HEADS": op.num_kv_heads,
         "HEAD_DIM": op.head_dim,
+        "QUERY": op.query_width,
         "DIMS": max(16, next_power_of_2(op.head_dim)),
         "PAGE": step.cache.shape[3],
         **chained(step.cache.device),

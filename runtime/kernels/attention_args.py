@@ -19,7 +19,7 @@ class AttentionState(NamedTuple):
     window: torch.Tensor
     """On the host: how many tokens back a token sees (0 is all), and how many first tokens it sees too."""
     rope: torch.Tensor
-    """`[positions, head_dim]`, float32: cosines, then sines."""
+    """`[positions, rotated]`, float32: cosines, then sines. They turn a head's first `rotated` values."""
     slots: torch.Tensor
     """`[tokens]`: where each row is cached, as `block * tokens_per_block + offset`."""
     decodes: torch.Tensor
@@ -54,6 +54,13 @@ class AttentionParams:
     v_scale: float = 1.0
     output_scale: float = 0.0
     """Write the output as FP8 multiples of this."""
+    gate_gain: float = 0.0
+    """Each head's query is followed by a gate. The head's output is multiplied by `sigmoid(gate * this)`."""
+
+    @property
+    def query_width(self) -> int:
+        """How much of the input each query head takes."""
+        return self.head_dim * (2 if self.gate_gain else 1)
 
     def cache_scales(self, cache: torch.Tensor) -> tuple[float, float]:
         return (self.k_scale, self.v_scale) if cache.dtype == FP8 else (1.0, 1.0)

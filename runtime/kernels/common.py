@@ -51,6 +51,14 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def gate_heads(result, queries, inside, gate_gain, HEAD_DIM: tl.constexpr):
+    """Applies attention's output gate, if it has one. A head's gate follows its query."""
+    if gate_gain is not None:
+        result *= tl.sigmoid(tl.load(queries + HEAD_DIM, inside, other=0.0).to(tl.float32) * gate_gain)
+    return result
+
+
+@triton.jit
 def tiles_out_of_sight(oldest, sinks, KEYS: tl.constexpr):
     """Where the tiles between the sinks and the oldest key in the window start, and how many they are."""
     first = tl.cdiv(tl.maximum(sinks, 0), KEYS)

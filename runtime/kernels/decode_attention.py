@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from llmctl.runtime.kernels.common import await_inputs, narrow, online_softmax, tiles_out_of_sight
+from llmctl.runtime.kernels.common import await_inputs, gate_heads, narrow, online_softmax, tiles_out_of_sight
 
 
 @triton.jit
@@ -24,10 +24,10 @@ def _unpack(pairs):
 
 @triton.jit(do_not_specialize=["splits"])
 def decode_attention_kernel(
-    out, qkv, cache, positions, blocks, tables, partials, splits, score_scale, out_scale,
+    out, qkv, cache, positions, blocks, tables, partials, splits, score_scale, out_scale, gate_gain,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    PAIRS: tl.constexpr, CHAINED: tl.constexpr,
+    QUERY: tl.constexpr, PAIRS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program for each sequence, KV head and split of the context. Its rows are that head's queries."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -46,7 +46,8 @@ def decode_attention_kernel(
     inside = (rows[:, None] < GROUP) & in_head
     await_inputs(CHAINED)
 
-    q_at = (sequence * (HEADS + 2 * KV_HEADS) + heads[:, None]) * HEAD_DIM + dims[None, :]
+    PARTS: tl.constexpr = QUERY // HEAD_DIM
+    q_at = (sequence * (PARTS * HEADS + 2 * KV_HEADS) + PARTS * heads[:, None]) * HEAD_DIM + dims[None, :]
     q = tl.load(qkv + q_at, inside, other=0.0)
     if cache.dtype.element_ty == tl.float8e4nv:
         q = q.to(tl.float16)  # FP8 widens to float16 in one instruction, to bfloat16 in several.
@@ -84,7 +85,8 @@ def decode_attention_kernel(
 
     head_ids = sequence * HEADS + heads
     if splits == 1:
-        result = narrow(acc * (out_scale / total)[:, None], out.dtype.element_ty)
+        result = gate_heads(acc * (out_scale / total)[:, None], qkv + q_at, inside, gate_gain, HEAD_DIM)
+        result = narrow(result, out.dtype.element_ty)
         tl.store(out + head_ids[:, None] * HEAD_DIM + dims[None, :], result, inside)
     else:
         partial = partials + (head_ids * splits + split) * (DIMS + 4)
@@ -95,7 +97,7 @@ def decode_attention_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_attention_kernel(
-    out, partials, splits, out_scale,
+    out, qkv, partials, splits, out_scale, gate_gain, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, MAX_SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program for each sequence and head: joins the softmaxes of the splits."""
@@ -107,4 +109,7 @@ def merge_attention_kernel(
     total = tl.load(partial + DIMS + 1, parts < splits, other=0.0)
     decay = tl.exp2(peak - tl.max(peak))
     result = tl.sum(acc * decay[:, None], axis=0) * (out_scale / tl.sum(total * decay))
+    if gate_gain is not None:
+        query = qkv + (tl.program_id(0) + tl.program_id(0) // HEADS * KV_HEADS) * 2 * HEAD_DIM + dims
+        result = gate_heads(result, query, dims < HEAD_DIM, gate_gain, HEAD_DIM)
     tl.store(out + tl.program_id(0) * HEAD_DIM + dims, narrow(result, out.dtype.element_ty), dims < HEAD_DIM)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from llmctl.runtime.kernels.common import await_inputs, narrow, tiles_out_of_sight
+from llmctl.runtime.kernels.common import await_inputs, gate_heads, narrow, tiles_out_of_sight
 
 
 @triton.jit
@@ -20,17 +20,17 @@ def _attend(q, k, v, visible, score_scale, acc, peak, total):
 
 @triton.jit
 def prefill_attention_kernel(
-    out, qkv, cache, positions, blocks, spans, trees, score_scale, out_scale,
+    out, qkv, cache, positions, blocks, spans, trees, score_scale, out_scale, gate_gain,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    CACHED_KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    QUERY: tl.constexpr, CACHED_KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program for each span and KV head. Its rows are the span's tokens times that head's queries.
 
     Keys from earlier steps come from the KV cache. The chunk's own come from `qkv`, with no widening.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM
+    STRIDE: tl.constexpr = HEADS * QUERY + 2 * KV_HEADS * HEAD_DIM
     span, kv_head = spans + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
     first, count, chunk, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     cached = tl.where(count > 0, tl.load(positions + chunk), 0)  # A graph's padding spans are empty.
@@ -46,7 +46,8 @@ def prefill_attention_kernel(
         branch = tl.load(trees + 2 * tokens + 1, rows < count * GROUP, other=0)[:, None]
     await_inputs(CHAINED)
 
-    q = tl.load(qkv + (tokens * STRIDE + heads * HEAD_DIM)[:, None] + dims, inside, other=0.0)
+    queries = qkv + (tokens * STRIDE + heads * QUERY)[:, None] + dims
+    q = tl.load(queries, inside, other=0.0)
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, DIMS], tl.float32)
@@ -70,7 +71,7 @@ def prefill_attention_kernel(
         acc, peak, total = _attend(q, k, v, visible, score_scale, acc, peak, total)
 
     keys = tl.arange(0, KEYS)
-    own = qkv + chunk.to(tl.int64) * STRIDE + (HEADS + kv_head) * HEAD_DIM
+    own = qkv + chunk.to(tl.int64) * STRIDE + (HEADS * QUERY // HEAD_DIM + kv_head) * HEAD_DIM
     offsets = keys[:, None] * STRIDE + dims
     gap, skipped = 0, 0  # The masked loop leaves out `skipped` tiles, from the one numbered `gap`.
     if trees is None and WINDOW:
@@ -97,5 +98,6 @@ def prefill_attention_kernel(
             causal &= (row_positions - key_positions < WINDOW) | (key_positions < SINKS)
         acc, peak, total = _attend(q, k, v, causal, score_scale, acc, peak, total)
 
-    result = narrow(acc * (out_scale / total)[:, None], out.dtype.element_ty)
+    result = gate_heads(acc * (out_scale / total)[:, None], queries, inside, gate_gain, HEAD_DIM)
+    result = narrow(result, out.dtype.element_ty)
     tl.store(out + ((tokens * HEADS + heads) * HEAD_DIM)[:, None] + dims, result, inside)

@@ -7,15 +7,17 @@ from llmctl.runtime.kernels.common import await_inputs, narrow
 
 
 @triton.jit
-def _rotated(x, inside, gain, cos, sin, norm, eps, half, HEAD_DIM: tl.constexpr, NORM_ROW: tl.constexpr):
+def _rotated(
+    x, inside, gain, cos, sin, norm, eps, half, lows, apart, HEAD_DIM: tl.constexpr, NORM_ROW: tl.constexpr
+):
     """The two halves of each head, after its norm and rotation."""
     low = tl.load(x, inside, other=0.0).to(tl.float32) * gain
-    high = tl.load(x + HEAD_DIM // 2, inside, other=0.0).to(tl.float32) * gain
+    high = tl.load(x + apart, inside, other=0.0).to(tl.float32) * gain
     if norm is not None:
         factor = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / HEAD_DIM + eps)[:, None]
-        weight = norm + NORM_ROW * HEAD_DIM + half
+        weight = norm + NORM_ROW * HEAD_DIM + lows
         low *= factor * tl.load(weight, half < HEAD_DIM // 2, other=0.0)
-        high *= factor * tl.load(weight + HEAD_DIM // 2, half < HEAD_DIM // 2, other=0.0)
+        high *= factor * tl.load(weight + apart, half < HEAD_DIM // 2, other=0.0)
     return low * cos - high * sin, high * cos + low * sin
 
 
@@ -32,32 +34,40 @@ def rope_cache_kernel(
     qkv, cache, rope, positions, slots, qk_norm, num_decodes,
     q_gain, k_gain, v_factor, inverse_k_scale, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    Q_TILE: tl.constexpr, KV_TILE: tl.constexpr, DIMS: tl.constexpr, CHAINED: tl.constexpr,
+    QUERY: tl.constexpr, ROTATED: tl.constexpr, Q_TILE: tl.constexpr, KV_TILE: tl.constexpr,
+    DIMS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program a token. Queries are rotated in place."""
     HALF: tl.constexpr = HEAD_DIM // 2
+    TURNED: tl.constexpr = ROTATED // 2
+    PARTS: tl.constexpr = QUERY // HEAD_DIM
     token = tl.program_id(0)
     half = tl.arange(0, DIMS // 2)[None, :]
+    lows, apart = half, HALF  # A head is handled in pairs of values: where each starts, and its distance.
+    if ROTATED < HEAD_DIM:  # The values that RoPE leaves alone pair up among themselves, with an angle of 0.
+        lows = tl.where(half < TURNED, half, half + TURNED)
+        apart = tl.where(half < TURNED, TURNED, HALF - TURNED)
     # The step's description is uploaded before its first kernel, so reading it need not wait.
-    angles = rope + tl.load(positions + token) * HEAD_DIM + half
-    cos, sin = tl.load(angles, half < HALF, other=0.0), tl.load(angles + HALF, half < HALF, other=0.0)
+    angles = rope + tl.load(positions + token) * ROTATED + half
+    cos = tl.load(angles, half < TURNED, other=1.0 if ROTATED < HEAD_DIM else 0.0)
+    sin = tl.load(angles + TURNED, half < TURNED, other=0.0)
     slot = tl.load(slots + token).to(tl.int64)
-    row = qkv + token.to(tl.int64) * (HEADS + 2 * KV_HEADS) * HEAD_DIM + half
+    row = qkv + token.to(tl.int64) * (PARTS * HEADS + 2 * KV_HEADS) * HEAD_DIM + lows
     heads, kv_heads = tl.arange(0, Q_TILE)[:, None], tl.arange(0, KV_TILE)[:, None]
-    q, k = row + heads * HEAD_DIM, row + (HEADS + kv_heads) * HEAD_DIM
+    q, k = row + heads * QUERY, row + (PARTS * HEADS + kv_heads) * HEAD_DIM
     v = k + KV_HEADS * HEAD_DIM
     in_q, in_kv = (heads < HEADS) & (half < HALF), (kv_heads < KV_HEADS) & (half < HALF)
     await_inputs(CHAINED)
 
-    v_low, v_high = tl.load(v, in_kv).to(tl.float32), tl.load(v + HALF, in_kv).to(tl.float32)
-    q_low, q_high = _rotated(q, in_q, q_gain, cos, sin, qk_norm, eps, half, HEAD_DIM, 0)
-    k_low, k_high = _rotated(k, in_kv, k_gain, cos, sin, qk_norm, eps, half, HEAD_DIM, 1)
+    v_low, v_high = tl.load(v, in_kv).to(tl.float32), tl.load(v + apart, in_kv).to(tl.float32)
+    q_low, q_high = _rotated(q, in_q, q_gain, cos, sin, qk_norm, eps, half, lows, apart, HEAD_DIM, 0)
+    k_low, k_high = _rotated(k, in_kv, k_gain, cos, sin, qk_norm, eps, half, lows, apart, HEAD_DIM, 1)
     tl.debug_barrier()  # With few heads, several threads hold each element: all read before any writes.
     tl.store(q, q_low, in_q)
-    tl.store(q + HALF, q_high, in_q)
-    entry = cache + ((slot // PAGE * KV_HEADS + kv_heads) * 2 * PAGE + slot % PAGE) * HEAD_DIM + half
+    tl.store(q + apart, q_high, in_q)
+    entry = cache + ((slot // PAGE * KV_HEADS + kv_heads) * 2 * PAGE + slot % PAGE) * HEAD_DIM + lows
     in_chunk = token >= num_decodes
     _keep(k_low * inverse_k_scale, entry, k, in_kv, in_chunk)
-    _keep(k_high * inverse_k_scale, entry + HALF, k + HALF, in_kv, in_chunk)
+    _keep(k_high * inverse_k_scale, entry + apart, k + apart, in_kv, in_chunk)
     _keep(v_low * v_factor, entry + PAGE * HEAD_DIM, v, in_kv, in_chunk)
-    _keep(v_high * v_factor, entry + PAGE * HEAD_DIM + HALF, v + HALF, in_kv, in_chunk)
+    _keep(v_high * v_factor, entry + PAGE * HEAD_DIM + apart, v + apart, in_kv, in_chunk)

@@ -12,7 +12,7 @@ from llmctl.runtime.weights.fp8 import FP8, narrow, scaled, widen
 
 @dataclass(frozen=True)
 class PagedAttention(AttentionParams, LayerPlugin):
-    """Takes the fused `[tokens, (heads + 2 * kv_heads) * head_dim]` output of a GEMM."""
+    """Takes the fused output of a GEMM: each token's query heads, then its key heads and its value heads."""
 
     name = "paged_attention"
 
@@ -33,18 +33,30 @@ class PagedAttention(AttentionParams, LayerPlugin):
     def reference(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
         step = AttentionState(*state)
         q, own = self._rotate_and_cache(x, step)
+
+        def write(rows: slice, result: torch.Tensor) -> None:
+            if self.gate_gain:
+                gates = self._heads(x[rows])[0][..., self.head_dim :].flatten(1)
+                result = result * torch.sigmoid(gates * self.gate_gain)
+            out[rows] = narrow(result, self.output_scale, out.dtype)
+
         if count := len(step.decodes):
-            out[:count] = narrow(self._attend_decodes(q[:count], step), self.output_scale, out.dtype)
+            write(slice(count), self._attend_decodes(q[:count], step))
         for first, count, chunk, table in step.spans.tolist():
             if count:
-                result = self._attend_span(q, own, slice(first, first + count), chunk, table, step)
-                out[first : first + count] = narrow(result, self.output_scale, out.dtype)
+                rows = slice(first, first + count)
+                write(rows, self._attend_span(q, own, rows, chunk, table, step))
+
+    def _heads(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Queries with their gates, keys and values, each as float32 `[tokens, heads, width]`."""
+        queries, rest = x.float().tensor_split([self.num_heads * self.query_width], dim=1)
+        k, v = rest.unflatten(1, (2, self.num_kv_heads, -1)).unbind(1)
+        return queries.unflatten(1, (self.num_heads, -1)), k, v
 
     def _rotate_and_cache(self, x: torch.Tensor, step: AttentionState) -> tuple[torch.Tensor, torch.Tensor]:
         """Cache the step's keys and values. Returns its queries, and those as they were cached."""
-        heads = x.float().view(len(x), -1, self.head_dim)
-        q, k, v = heads.split([self.num_heads, self.num_kv_heads, self.num_kv_heads], dim=1)
-        q, k, v = scaled(q, self.q_gain), scaled(k, self.k_gain), scaled(v, self.v_gain)
+        q, k, v = self._heads(x)
+        q, k, v = scaled(q[..., : self.head_dim], self.q_gain), scaled(k, self.k_gain), scaled(v, self.v_gain)
         if step.qk_norm is not None:
             q = F.rms_norm(q, (self.head_dim,), step.qk_norm[0], self.qk_norm_eps)
             k = F.rms_norm(k, (self.head_dim,), step.qk_norm[1], self.qk_norm_eps)
@@ -52,8 +64,9 @@ class PagedAttention(AttentionParams, LayerPlugin):
         signed_sin = torch.cat([-sin, sin], dim=2)
 
         def rotate(t: torch.Tensor) -> torch.Tensor:
-            halves = t.unflatten(2, (2, -1))
-            return (halves * cos).addcmul_(halves.flip(2), signed_sin).flatten(2)
+            halves, rest = t[..., : step.rope.shape[1]].unflatten(2, (2, -1)), t[..., step.rope.shape[1] :]
+            turned = (halves * cos).addcmul_(halves.flip(2), signed_sin).flatten(2)
+            return torch.cat([turned, rest], dim=2) if rest.numel() else turned
 
         cache, fp8 = step.cache, step.cache.dtype == FP8
         k = narrow(rotate(k), self.k_scale if fp8 else None, cache.dtype)

@@ -25,6 +25,8 @@ class AttentionSpec(MixerSpec):
     """Whether each head's query and key pass an RMS norm before RoPE."""
     query_gain: float = 1.0
     """Multiplies the scores, on top of the usual `head_dim ** -0.5`."""
+    gated: bool = False
+    """Whether `q_proj` follows each head's query with a gate, whose sigmoid multiplies that head's output."""
 
     @classmethod
     def from_config(cls, config: Config, **fields: Any) -> Self:
@@ -41,7 +43,7 @@ class AttentionSpec(MixerSpec):
     def gemms(self) -> dict[str, Gemm]:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         qkv = (
-            Projection("self_attn.q_proj", queries),
+            Projection("self_attn.q_proj", 2 * queries if self.gated else queries),
             Projection("self_attn.k_proj", keys),
             Projection("self_attn.v_proj", keys),
         )

@@ -35,6 +35,7 @@ class Attention(Mixer):
             k_scale=kv_scale(reader, "k"),
             v_scale=kv_scale(reader, "v"),
             output_scale=out.input_scale or 0.0,
+            gate_gain=q_gain if spec.gated else 0.0,
         )
         return cls(qkv, attention, out)
 

@@ -82,6 +82,7 @@ def test_swiglu(dtype, scale, limit, gelu):
         (PagedAttention(0, 2, 2, 32), (0, 0), F16, F16, 3e-3),
         (PagedAttention(0, 3, 1, 64, k_scale=0.5, v_scale=0.25), (0, 0), F16, FP8, 5e-3),
         (PagedAttention(0, 4, 1, 32, k_scale=0.5, output_scale=0.01), (40, 3), F32, FP8, 1e-2),
+        (PagedAttention(0, 6, 2, 24, qk_norm_eps=1e-6, gate_gain=1.5), (0, 0), F32, F32, 1e-5),
     ],
 )
 @pytest.mark.parametrize("kind", ["mixed", "decodes", "trees"])
@@ -95,7 +96,8 @@ def test_paged_attention(op, window, dtype, cache_dtype, limit, kind):
         "trees": ([], [(70, 1), (60, 45)]),
     }[kind]
     where = {"page": 16, "dtype": dtype, "cache_dtype": cache_dtype, "device": DEVICE, "window": window}
-    qkv, state = attention_case(op, decodes, chunks, span=span, **where)
+    rotated = 8 if op.gate_gain else op.head_dim  # The model with a gate also has a partial RoPE.
+    qkv, state = attention_case(op, decodes, chunks, span=span, rotated=rotated, **where)
     if kind == "trees":  # After a trunk of five rows, branches of four that each see a part of it.
         forks = [(0, 0)] * 6 + [(1 + row // 4 % 5, 5 + row // 4 * 4) for row in range(40)]
         state = state._replace(trees=torch.tensor(forks, dtype=torch.int32, device=DEVICE))
