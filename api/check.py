@@ -14,7 +14,6 @@ from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
-from llmctl.runtime.checkpoint.weight_files import stored_tensors
 from llmctl.runtime.data.corpus import check_calibration_texts
 from llmctl.runtime.host.files import expand_path
 
@@ -55,7 +54,7 @@ def _check_model(recipe: Recipe) -> None:
 
 def _check_tensors(checkpoint: Checkpoint) -> None:
     """From the files' headers. `build` finds the same faults as it reads the tensors, which takes torch."""
-    stored = stored_tensors(checkpoint.weight_files())
+    stored = checkpoint.tensors()
     modules = {name.rpartition(".")[0] for name in stored}
     for module, shape in _modules(checkpoint.config):
         name = f"{module}.weight"

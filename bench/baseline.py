@@ -13,6 +13,7 @@ from llmctl.bench.workload import Workload
 from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint, Part
+from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.weights.reading import read_linear
 from llmctl.runtime.weights.tensors import open_tensors
 
@@ -28,9 +29,11 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
     config = AutoConfig.from_pretrained(checkpoint.folder)
     if hasattr(config, "quantization_config"):
         del config.quantization_config
+    tensors = open_tensors(checkpoint, device)
+    if checkpoint.config.tied_embeddings and WeightReader(checkpoint, dtype, device).has_own_head():
+        config.tie_word_embeddings = False
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    tensors = open_tensors(checkpoint, device)
     for name, parameter in model.requires_grad_(False).named_parameters():
         if name.endswith(("_proj.weight", "lm_head.weight")):
             part = Part.whole(name.removesuffix(".weight"), *parameter.shape)

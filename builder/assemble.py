@@ -13,6 +13,7 @@ from llmctl.builder.weight_check import require_finite
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.artifact.manifest import CHECKPOINT, FORMAT_VERSION, MANIFEST, FileEntry, Manifest
+from llmctl.runtime.artifact.program import GRAPH_VERSION
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.hub import copy_model_files, model_files
 from llmctl.runtime.checkpoint.limits import Limits
@@ -26,8 +27,6 @@ from llmctl.runtime.plugins.user import plugin_files, with_plugins
 
 logger = logging.getLogger(__name__)
 
-GRAPH_VERSION = 2
-"""Raised when the same checkpoint would give other plans, so that cached engines are built again."""
 PACKAGES = ("llmctl", "torch", "onnx", "transformers", "nvidia-modelopt")
 
 
@@ -47,6 +46,7 @@ def build_key(recipe: Recipe) -> dict[str, Any]:
 def build_engine(recipe: Recipe, checkpoint: Path, output: Path) -> Engine:
     """Make `output` an engine of the checkpoint folder. An earlier one stays until this one is whole."""
     source = with_plugins(Checkpoint.open(checkpoint), recipe.build.plugins)
+    source.tensors()  # Refuses stray ones, which in an engine only get a warning.
     ranks = source.split(recipe.build.tensor_parallel_size)
     check_targets(recipe, algo=source.algo)
     recipe = recipe.model_copy(deep=True)

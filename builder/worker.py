@@ -21,7 +21,7 @@ from llmctl.builder.whole import SAMPLES, WholeOps
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.artifact.manifest import CHECKPOINT, PLANS, PROBES, PlanSpec
-from llmctl.runtime.artifact.program import Program, RunPlan, Step, max_rows
+from llmctl.runtime.artifact.program import GRAPH_VERSION, Program, RunPlan, Step, max_rows
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.host.machine import RTX
@@ -59,7 +59,12 @@ def write_plans(folder: Path, recipe: Recipe, spec: PlanSpec, advance: Callable[
             for step in steps:
                 if isinstance(step, RunPlan):
                     step.plan = part.plan_prefix + step.plan
-            program = Program(max_rows=rows.most, steps=steps, takes_adapters=recipe.build.enable_lora)
+            program = Program(
+                max_rows=rows.most,
+                steps=steps,
+                takes_adapters=recipe.build.enable_lora,
+                graph_version=GRAPH_VERSION,
+            )
             program.write(folder, part.plan_prefix)
     probes.result().write(folder / PROBES)
     advance()

@@ -64,6 +64,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
         )
     if missing := sorted(outcome["missing_keys"]):  # `transformers` has filled them with random numbers.
         raise InputError(f"{checkpoint.folder}: the tensor {missing[0]} is missing from the checkpoint")
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False  # The stored head overruled it, and the export must say so.
     return model.eval()
 
 

@@ -130,3 +130,9 @@ def tiny_compressed(folder, weights="channel", inputs="token", **options):
         return tensors, tensors["weight"].float() * scales
 
     return convert(folder, compressed_config(weights, inputs), convert_weight, **options)
+
+
+def rewrite(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")

@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field
 from llmctl.runtime.artifact.manifest import PLANS
 from llmctl.runtime.checkpoint.limits import Limits
 
+GRAPH_VERSION = 3
+"""Raised when the same checkpoint would give other plans, so that cached engines are built again."""
 PROGRAM = "program.json"
 TOKEN_IDS = "token_ids"
 SAMPLE_ROWS = "sample_rows"
@@ -61,6 +63,8 @@ class Program(BaseModel):
     max_rows: int
     steps: list[Step]
     takes_adapters: bool = False
+    graph_version: int = 2
+    """Programs that don't state theirs are from before version 3."""
 
     @classmethod
     def read(cls, engine: Path, prefix: str = "") -> "Program":

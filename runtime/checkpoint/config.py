@@ -10,8 +10,11 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.blocks.base import BlockSpec, LayerSpec
 from llmctl.runtime.checkpoint.cache_specs import CacheSpec, PagedKV
 from llmctl.runtime.checkpoint.families import family_of
-from llmctl.runtime.checkpoint.keys import Config, size
+from llmctl.runtime.checkpoint.keys import Config, refuse, size
+from llmctl.runtime.checkpoint.rope import context_length
 from llmctl.runtime.host.files import read_json
+
+MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class ModelConfig:
     max_positions: int
     norm_eps: float
     tied_embeddings: bool
+    """What config.json says. A stored head that differs from the embedding overrules it."""
     half_dtype: str
     """The 16-bit type that suits the model: `float16` if it was saved so, else `bfloat16`."""
     eos_token_ids: frozenset[int]
@@ -43,20 +47,25 @@ class ModelConfig:
             return cls.from_dict(config, generation)
         except KeyError as error:
             raise InputError(f"{path}: the key {error} is missing") from None
-        except (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
+        except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
             raise InputError(f"{path}: {error}") from None
 
     @classmethod
     def from_dict(cls, outer: Config, generation: Config | None = None) -> "ModelConfig":
         family = family_of(outer)
         config = {**family.defaults, **family.text_config(outer)}
+        refuse(config, *family.refused)
+        if not config.get("is_causal", True):
+            raise InputError("is_causal is off, but llmctl runs only causal attention")
+        if (count := size(config, "num_hidden_layers")) > MOST_LAYERS:
+            raise InputError(f"num_hidden_layers is {count}, but llmctl runs at most {MOST_LAYERS}")
         saved_as = _first("dtype", config, outer) or _first("torch_dtype", config, outer)
         fields: dict[str, Any] = {
             "architecture": family.architecture,
             "vocab_size": size(config, "vocab_size"),
             "hidden_size": size(config, "hidden_size"),
-            "max_positions": size(config, "max_position_embeddings"),
-            "layers": tuple(family.layer(config, at) for at in range(size(config, "num_hidden_layers"))),
+            "layers": tuple(family.layer(config, at) for at in range(count)),
+            "max_positions": context_length(config),
             "norm_eps": float(config.get("rms_norm_eps", 1e-6)),
             "tied_embeddings": bool(_first("tie_word_embeddings", outer, config)),
             "half_dtype": "float16" if saved_as == "float16" else "bfloat16",

@@ -5,11 +5,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.formats.base import Storage
+from llmctl.runtime.checkpoint.inventory import EMBEDDING, HEAD, missing_kv_scales, unread_tensor
+from llmctl.runtime.checkpoint.keys import warn_once
 from llmctl.runtime.checkpoint.quant_config import declared_formats
 from llmctl.runtime.checkpoint.shard import Shard
-from llmctl.runtime.checkpoint.weight_files import find_weight_files, read_rescaling
+from llmctl.runtime.checkpoint.weight_files import (
+    StoredTensor,
+    find_weight_files,
+    read_rescaling,
+    stored_tensors,
+    written_by_llmctl,
+)
 from llmctl.runtime.host.files import read_json
 
 RANDOM_WEIGHTS = "random_weights.json"
@@ -110,3 +119,24 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """The safetensors files, each of which exists."""
         return [] if self.random_seed is not None else find_weight_files(self.folder)
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The text model's tensors, by llmctl's names. Refuses any that the model would pass over."""
+        config, stored = self.whole_config, stored_tensors(self.weight_files())
+        tensors = {own: tensor for name, tensor in stored.items() if (own := config.own_name(name))}
+        # Without the usual names, the error about the first missing tensor says more.
+        usual = any(name.startswith("model.layers.") for name in tensors)
+        if usual and (problem := unread_tensor(config, self.storage, tensors)):
+            if not written_by_llmctl(self.folder):
+                raise InputError(f"{self.folder}: {problem}")
+            # Earlier releases stored such checkpoints, and what they stored must still run.
+            warn_once(f"{self.folder} runs without some of its tensors: {problem}")
+        if usual and self.kv_cache == "fp8" and (layers := missing_kv_scales(config, tensors)):
+            warn_once(
+                f"{self.folder} declares an FP8 KV cache, but {len(layers)} of its layers have no scales for "
+                "it and use 1.0, which may cost accuracy; quantize the original model again to calibrate them"
+            )
+        heads = [name for name in tensors if name.startswith(f"{HEAD}.")]
+        if config.tied_embeddings and f"{EMBEDDING}.weight" not in tensors and heads == [f"{HEAD}.weight"]:
+            tensors[f"{EMBEDDING}.weight"] = tensors.pop(heads[0])  # A tied matrix may be saved as either.
+        return tensors

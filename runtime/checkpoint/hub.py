@@ -91,6 +91,8 @@ def _check(folder: Path, weights: bool) -> None:
         if not os.access(file, os.R_OK):
             raise InputError(f"{file} can't be read: permission denied")
         refuse_lfs_pointer(file)
+    if weights:
+        checkpoint.tensors()
 
 
 def _from_hub(name: str, weights: bool, trust_remote_code: bool) -> Path:

@@ -1,9 +1,13 @@
 """Reading the values of a config.json."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from llmctl.recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Config = Mapping[str, Any]
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -11,7 +15,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 def size(config: Config, key: str, default: int | None = None) -> int:
     """A positive integer. With a `default`, the key may be missing or null."""
-    value = config[key] if default is None else config.get(key) or default
+    value = config[key] if default is None or config.get(key) is not None else default
     if type(value) is not int or value < 1:
         raise InputError(f"{key} must be a positive integer, not {value!r}")
     return value
@@ -31,12 +35,21 @@ def layer_type(config: Config, index: int, default: str, known: Sequence[str] = 
         return default
     if not isinstance(kinds, list) or len(kinds) != count:
         raise InputError(f"layer_types must be a list with one entry for each of the {count} layers")
-    if kinds[index] not in known:
-        raise InputError(f"layer_types has {kinds[index]!r}, but this model runs only {' and '.join(known)}")
-    return kinds[index]
+    kind = FULL if kinds[index] == "attention" else kinds[index]  # Its older name.
+    if kind not in known:
+        raise InputError(f"layer_types has {kind!r}, but this model runs only {' and '.join(known)}")
+    return kind
 
 
 def window(config: Config, index: int, slides: bool) -> int:
     """A layer's sliding window, or 0. `slides` is the family's rule for a config without `layer_types`."""
     kind = layer_type(config, index, SLIDING if slides else FULL)
+    if kind == SLIDING and config.get("sliding_window") is None:
+        raise InputError(f"layer_types has {SLIDING!r}, but there is no sliding_window")
     return size(config, "sliding_window") if kind == SLIDING else 0
+
+
+@cache
+def warn_once(message: str) -> None:
+    """One command reads a model's folder many times."""
+    logger.warning("%s", message)

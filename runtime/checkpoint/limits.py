@@ -30,7 +30,7 @@ class Limits:
         if built["max_seq_len"] > model.max_positions:
             raise InputError(
                 f"build.max_seq_len is {build.max_seq_len}, but the model has only {model.max_positions} "
-                "positions; lower it"
+                "positions; lower it. `yarn` and `linear` RoPE scaling add positions, but `dynamic` does not"
             )
         limits = {key: getattr(runtime, key, None) or value for key, value in built.items()}
         for key, value in limits.items():

@@ -54,7 +54,7 @@ class PeftConfig:
         )
 
     def scaling(self, module: str, rank: int) -> float:
-        """What multiplies the product of a module's factors, which are stored with this rank."""
+        """What multiplies `B @ A` of a module's factors, which are stored with this rank."""
         try:
             declared, alpha = (
                 self._own("r", "rank_pattern", module),

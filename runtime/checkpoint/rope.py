@@ -1,26 +1,28 @@
 """Rotary position embeddings and their scalings."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint.keys import size, warn_once
 
 Parameters = Mapping[str, Any]
 Scaled = tuple[np.ndarray, float]
+ORIGINAL = "original_max_position_embeddings"
 
 
 def _llama3(frequencies: np.ndarray, p: Parameters) -> Scaled:
-    turns = p["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    turns = p[ORIGINAL] * frequencies / (2 * math.pi)
     kept = np.clip((turns - p["low_freq_factor"]) / (p["high_freq_factor"] - p["low_freq_factor"]), 0, 1)
     return frequencies * (kept + (1 - kept) / p["factor"]), 1.0
 
 
 def _yarn(frequencies: np.ndarray, p: Parameters) -> Scaled:
-    half, context = len(frequencies), p["original_max_position_embeddings"]
+    half, context = len(frequencies), p[ORIGINAL]
     factor = p.get("factor") or p["max_position_embeddings"] / context
 
     def pair_that_turns(turns: float) -> float:
@@ -51,6 +53,35 @@ SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Scaled]] = {
 }
 
 
+def parameters(config: Parameters) -> dict[str, Any]:
+    """`rope_parameters`, or the older `rope_theta` and `rope_scaling`, as `transformers` reads them."""
+    newer, longest = config.get("rope_parameters") or {}, size(config, "max_position_embeddings")
+    p = {
+        "rope_theta": config.get("rope_theta") or 10000.0,
+        "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
+        ORIGINAL: longest,
+        **(config.get("rope_scaling") or newer),
+        "max_position_embeddings": longest,
+    }
+    if newer.get("rope_theta", p["rope_theta"]) != p["rope_theta"]:
+        warn_once(
+            f"config.json's rope_scaling replaces its rope_parameters, as in transformers, so rope_theta is "
+            f"{p['rope_theta']} and not {newer['rope_theta']}; put the scaling into rope_parameters instead"
+        )
+    kind = p.get("rope_type") or p.get("type") or "default"
+    return {**p, "rope_type": kind, ORIGINAL: config.get(ORIGINAL) or p[ORIGINAL]}
+
+
+def context_length(config: Parameters, stretching: Container[str] = ("linear", "yarn", "llama3")) -> int:
+    """How many positions the model has. People add a scaling and leave max_position_embeddings as it was."""
+    p = parameters(config)
+    stated, kind = p["max_position_embeddings"], p["rope_type"]
+    # Llama 3.2's factor reaches further than the length that it was trained for and states.
+    if kind not in stretching or (kind == "llama3" and stated > p[ORIGINAL]):
+        return stated
+    return max(stated, int(p[ORIGINAL] * (p.get("factor") or 1)))
+
+
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
@@ -58,17 +89,17 @@ class Rope:
 
     @classmethod
     def from_config(cls, config: Parameters, head_dim: int) -> "Rope":
-        """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
-        p = {
-            "rope_theta": config.get("rope_theta") or 10000.0,
-            "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
-            "max_position_embeddings": config["max_position_embeddings"],
-            "original_max_position_embeddings": config["max_position_embeddings"],
-            **(config.get("rope_scaling") or config.get("rope_parameters") or {}),
-        }
-        kind = p.get("rope_type") or p.get("type") or "default"
+        p = parameters(config)
+        kind = p["rope_type"]
+        if nested := [key for key, value in p.items() if isinstance(value, dict)]:
+            raise InputError(
+                f"rope_parameters has an entry for {nested[0]}, but this model has just one RoPE"
+            )
         if kind not in SCALINGS:
             raise InputError(f"RoPE scaling {kind!r} is not supported; llmctl has {', '.join(SCALINGS)}")
+        for key, value in (("rope_theta", p["rope_theta"]), ("factor", p.get("factor"))):
+            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise InputError(f"RoPE's {key} must be a positive number, not {value!r}")
         if p["partial_rotary_factor"] != 1:
             raise InputError("partial_rotary_factor is not supported")
         frequencies, magnitude = SCALINGS[kind](p["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim), p)

@@ -62,7 +62,7 @@ def weights_entry(folder: Path) -> Path:
     That is the one that config.json names, else model.safetensors, else the index. A folder that llmctl
     wrote holds just one set of weights, and early releases chose it by the index alone.
     """
-    single, index, ours = folder / SINGLE_FILE, folder / INDEX, _written_by_llmctl(folder)
+    single, index, ours = folder / SINGLE_FILE, folder / INDEX, written_by_llmctl(folder)
     if (named := named_weights(folder)) and (not ours or os.path.lexists(folder / named)):
         return folder / named
     if ours and index.is_file() and SINGLE_FILE in shard_names(index):
@@ -75,7 +75,7 @@ def named_weights(folder: Path) -> str | None:
     if (name := read_json(config).get(NAMING_KEY)) is None:
         return None
     if not _stays_inside(name) or not name.endswith((".safetensors", ".safetensors.index.json")):
-        if _written_by_llmctl(folder):
+        if written_by_llmctl(folder):
             return None
         raise InputError(
             f"{config}: {NAMING_KEY} is {name!r}; it must name a safetensors file or index inside that folder"
@@ -156,7 +156,7 @@ def _stays_inside(name: object) -> bool:
     return isinstance(name, str) and not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 
-def _written_by_llmctl(folder: Path) -> bool:
+def written_by_llmctl(folder: Path) -> bool:
     in_engine = folder.name == "checkpoint" and (folder.parent / "manifest.json").is_file()
     return in_engine or (folder / MARKER).is_file()
 

@@ -15,6 +15,7 @@ from llmctl.runtime.backends.tensorrt.library import PlanError, load_library
 from llmctl.runtime.backends.tensorrt.plans import Plans
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.engine.outdated import outdated
 from llmctl.runtime.executor.probes import Probes, probe_setup
 from llmctl.runtime.host import store
 from llmctl.runtime.host.machine import RTX, Gpu
@@ -31,7 +32,7 @@ def tensorrt_factory(
 
     def make(setup: Setup) -> Backend:
         try:
-            return _load(engine, spec, gpu, setup, team)
+            return _load(engine, spec, gpu, setup, team, may_fall_back)
         except PlanError as error:
             if not may_fall_back:
                 raise
@@ -42,7 +43,9 @@ def tensorrt_factory(
     return make
 
 
-def _load(engine: EngineFolder, spec: PlanSpec, gpu: Gpu, setup: Setup, team: Team) -> Backend:
+def _load(
+    engine: EngineFolder, spec: PlanSpec, gpu: Gpu, setup: Setup, team: Team, may_fall_back: bool
+) -> Backend:
     # What is learned about plans on a machine is kept outside the engine, which may be shared or read-only.
     files = {name: entry.sha256 for name, entry in engine.manifest.files.items() if name.startswith(PLANS)}
     local = store.home() / "tensorrt" / store.value_digest([files, gpu.name, gpu.cuda, spec.version])
@@ -50,6 +53,11 @@ def _load(engine: EngineFolder, spec: PlanSpec, gpu: Gpu, setup: Setup, team: Te
     trusted = all(team.gather(os.path.exists(passed)))  # The check needs every rank.
     engine.verify(PLANS, reread=False)
     program = Program.read(engine.folder, setup.checkpoint.plan_prefix)
+    if fault := next(filter(None, team.gather(outdated(program, setup))), ""):
+        fault = f"an earlier release built these plans, and {fault}; `{engine.rebuild_command}` corrects them"
+        if may_fall_back:
+            raise PlanError(fault)
+        logger.warning("%s", fault)
     paths = [engine.folder / PLANS / step.plan for step in program.steps if isinstance(step, RunPlan)]
     kernels, problem = local / f"{setup.checkpoint.plan_prefix}kernels", ""
     try:

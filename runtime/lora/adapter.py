@@ -12,6 +12,7 @@ from safetensors.torch import load
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.peft_config import WEIGHTS, PeftConfig
+from llmctl.runtime.checkpoint.weight_files import name_in_model
 from llmctl.runtime.lora.rescaling import rescaling_factors
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -55,16 +56,18 @@ def read_adapter(config: PeftConfig, checkpoint: Checkpoint) -> Adapter:
     except (OSError, SafetensorError) as error:
         raise InputError(f"{file} can't be read ({error}); if it is in Git, run `git lfs pull`") from None
     pairs: dict[str, dict[str, torch.Tensor]] = {}
+    stored_as: dict[str, str] = {}
     for name, tensor in tensors.items():
         match = _FACTOR.fullmatch(name)
-        if not match or not re.fullmatch(r"model\.layers\.\d+\..+", match[1]):
+        module = checkpoint.config.own_name(name_in_model(match[1])) if match else None
+        if not match or not module or not re.fullmatch(r"model\.layers\.\d+\..+", module):
             raise InputError(
                 f"{file}: {name} can't be applied, only LoRA on the layers' projections; "
                 "merge the adapter into the model with PEFT's merge_and_unload"
             )
         if not tensor.is_floating_point() or not tensor.float().isfinite().all():
             raise InputError(f"{file}: {name} holds NaN, infinity or integers; the adapter is damaged")
-        pairs.setdefault(match[1], {})[match[2]] = tensor
+        pairs.setdefault(module, {})[match[2]], stored_as[module] = tensor, match[1]
 
     def misfit(reason: str) -> InputError:
         base = config.values.get("base_model_name_or_path") or "unnamed"
@@ -81,7 +84,7 @@ def read_adapter(config: PeftConfig, checkpoint: Checkpoint) -> Adapter:
             raise misfit(f"its {name} has shape {shape}, and this model's {shapes[name]}")
         inputs, outputs = rescaling_factors(checkpoint, name)
         a, b = a if inputs is None else a / inputs, b if outputs is None else b * outputs[:, None]
-        factors[name] = a, b, config.scaling(name, len(a))
+        factors[name] = a, b, config.scaling(stored_as[name], len(a))
     if not factors:
         raise InputError(f"{file} holds no tensors")
     adapted = {name.split(".", 3)[3] for name in factors} if config.covers_every_layer else set()

@@ -6,7 +6,9 @@ from typing import cast
 
 import torch
 
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.inventory import EMBEDDING, FINAL_NORM, HEAD
 from llmctl.runtime.checkpoint.shard import ALIGNMENT
 from llmctl.runtime.host.team import require_alive
 from llmctl.runtime.models.blocks import BLOCKS
@@ -16,7 +18,7 @@ from llmctl.runtime.models.ops import Norm
 from llmctl.runtime.models.reader import LayerReader
 from llmctl.runtime.plugins.all_reduce import AllReduce
 from llmctl.runtime.plugins.base import PLUGINS, Plugin
-from llmctl.runtime.plugins.rescale import Rescale
+from llmctl.runtime.plugins.rescale import Rescale, at_true_scale
 from llmctl.runtime.weights.linear import Linear
 from llmctl.runtime.weights.reading import read_linear
 from llmctl.runtime.weights.tensors import open_tensors
@@ -50,19 +52,23 @@ class WeightReader:
             num_layers=config.num_layers,
             embedding=embedding,
             layers=map(self._layer, range(config.num_layers)),
-            final_norm=self._norm("model.norm", config.stream_scale, config.logit_scale),
-            head=self._prepare(Linear("lm_head", embedding) if config.tied_embeddings else self._head()),
+            final_norm=self._norm(FINAL_NORM, config.stream_scale, config.logit_scale),
+            head=self._prepare(self._own_head(embedding) or Linear(HEAD, embedding)),
             embedding_gain=Rescale(gain) if gain != 1 else None,
             all_reduce=AllReduce() if self._checkpoint.shard else None,
         )
 
     def embedding(self) -> torch.Tensor:
         """A rank's rows are followed by zeros, which stand for the other ranks' tokens."""
-        part = self._checkpoint.vocabulary_part("model.embed_tokens")
+        part = self._checkpoint.vocabulary_part(EMBEDDING)
         table = self._tensors.read(f"{part.name}.weight", part.shape, (part.rows,)).to(self._dtype)
         if self._checkpoint.shard is None:
             return table
         return torch.cat([table, table.new_zeros((ALIGNMENT - len(table) % ALIGNMENT, table.shape[1]))])
+
+    def has_own_head(self) -> bool:
+        """Whether the head is another matrix than the embedding, whatever config.json says."""
+        return self._holds_head() and self._own_head(self.embedding()) is not None
 
     def constants(self, max_seq_len: int) -> dict[str, torch.Tensor]:
         """The tensors that the blocks' plugins read, by the names in their `state`."""
@@ -78,9 +84,23 @@ class WeightReader:
             require_alive()
         return LayerReader(self._checkpoint, self._tensors, index, self._dtype, self._device, self._prepare)
 
-    def _head(self) -> Linear:
-        parts = [self._checkpoint.vocabulary_part("lm_head")]
-        return read_linear(self._checkpoint, self._tensors, "lm_head", parts, self._dtype, biased=False)
+    def _holds_head(self) -> bool:
+        return any(f"{HEAD}.{kind}" in self._tensors for kind in ("weight", "qweight", "weight_packed"))
+
+    def _own_head(self, embedding: torch.Tensor) -> Linear | None:
+        """As in `transformers`, a stored head that differs from the embedding overrules the tied flag."""
+        tied = self._config.tied_embeddings
+        if tied and not self._holds_head():
+            return None
+        if not self._holds_head():
+            raise InputError(
+                f"{self._checkpoint.folder}: the tensor {HEAD}.weight is missing from the checkpoint; "
+                "if the head is meant to be the embedding, set tie_word_embeddings to true in config.json"
+            )
+        parts = [self._checkpoint.vocabulary_part(HEAD)]
+        head = read_linear(self._checkpoint, self._tensors, HEAD, parts, self._dtype, biased=False)
+        is_copy = tied and type(head) is Linear and torch.equal(head.weight, embedding[: head.width])
+        return None if is_copy else head
 
     def _layer(self, index: int) -> Layer:
         config, spec, reader = self._config, self._config.layers[index], self._reader(index)
@@ -98,4 +118,5 @@ class WeightReader:
 
     def _extras(self, index: int) -> tuple[Plugin, ...]:
         placed = [each for each in self._checkpoint.plugins if each.layer == index]
-        return tuple(PLUGINS[each.name](**each.fields) for each in placed)
+        plugins = tuple(PLUGINS[each.name](**each.fields) for each in placed)
+        return at_true_scale(plugins, self._config.stream_scale / self._config.residual_scale, self._dtype)

@@ -1,8 +1,12 @@
 """What a plugin is."""
 
+import inspect
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +19,7 @@ class Plugin(ABC):
     """An operation from one packed `[tokens, width]` value to another.
 
     A subclass is a frozen dataclass whose fields are ints and floats, so that a plan can store them.
-    Defining it registers it under its `name`.
+    Defining it registers it under its `name`. One that only inherits a name leaves that to its parent.
     """
 
     name: ClassVar[str]
@@ -24,8 +28,7 @@ class Plugin(ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "name" in vars(cls):
-            PLUGINS[cls.name] = cls
+        _register(cls)
 
     @property
     def state(self) -> tuple[str, ...]:
@@ -58,6 +61,24 @@ class Plugin(ABC):
         run = self.kernel if x.is_cuda else self.reference
         run(out, x, *others, *(state[name] for name in self.state))
         return out
+
+
+def _register(plugin: type[Plugin]) -> None:
+    if not hasattr(plugin, "name"):
+        return
+    if not _is_built_in(plugin):  # Every built-in name must be known before a user's is accepted.
+        for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+            import_module(f"{__package__}.{module.name}")
+    holder = PLUGINS.get(plugin.name)
+    if holder and "name" not in vars(plugin) and not inspect.isabstract(holder):
+        return
+    if holder and _is_built_in(holder) and not _is_built_in(plugin):
+        raise ValueError(f"{plugin.name!r} is the name of a built-in plugin; give {plugin.__name__} another")
+    PLUGINS[plugin.name] = plugin
+
+
+def _is_built_in(plugin: type[Plugin]) -> bool:
+    return plugin.__module__.startswith(f"{__package__}.")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
-from llmctl.runtime.checkpoint.weight_files import StoredTensor, stored_tensors
+from llmctl.runtime.checkpoint.weight_files import StoredTensor
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.weights.fp8 import FP8_MAX, quantize
 
@@ -36,7 +36,7 @@ def open_tensors(checkpoint: Checkpoint, device: torch.device, *, mapped: bool =
 class StoredTensors:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, mapped: bool) -> None:
         self._folder, self._device, self._mapped = checkpoint.folder, device, mapped
-        self._stored = stored_tensors(checkpoint.weight_files())
+        self._stored = checkpoint.tensors()
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored

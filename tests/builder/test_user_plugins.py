@@ -9,14 +9,20 @@ import torch
 import yaml
 
 from llmctl.builder import build_engine, build_key
+from llmctl.builder.plan_count import count_plans
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.artifact.program import Program
+from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.engine.outdated import outdated
 from llmctl.runtime.executor.batch import prompt_state
-from llmctl.runtime.executor.probes import Probes
+from llmctl.runtime.executor.probes import Probes, logit_error
+from llmctl.runtime.host.machine import RTX
 from llmctl.runtime.plugins.base import PLUGINS
 from llmctl.runtime.plugins.user import with_plugins
 from llmctl.runtime.scheduler.request import SamplingParams
-from tests.engine_cases import PROMPTS, recipe_for, setup_for
+from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint
+from tests.format_cases import rewrite
 from tests.tiny_models import reference_greedy, reference_model
 
 PAGE = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
@@ -101,3 +107,56 @@ def test_a_mistake_is_refused_before_building(use, code, message, plugin_file, t
         build_engine(
             recipe_for("m", {"plugins": [BUILD["plugins"][0] | use]}), tiny_llama, tmp_path / "engine"
         )
+
+
+def capped(folder, limit, dtype=torch.float32):
+    uses = recipe_for("m", {"plugins": [{"name": "soft_cap", "fields": {"limit": limit}}]}).build.plugins
+    return setup_for(with_plugins(Checkpoint.open(folder), uses), dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain", "limit", "tolerance"),
+    [(torch.float32, 0, 0.5, 1e-4), (torch.float16, 6e4, 1e5, 0.01)],
+    ids=["float32", "beyond the range of float16"],
+)
+def test_on_gemma_a_plugin_sees_true_values(
+    dtype, gain, limit, tolerance, plugin_file, tmp_path, monkeypatch
+):
+    folder, norm = tiny_checkpoint(tmp_path / "model", "gemma3_text"), "post_feedforward_layernorm"
+    rewrite(folder, lambda tensors: tensors[f"model.layers.1.{norm}.weight"].add_(gain))
+    model, peaks = reference_model(folder), []
+
+    def cap(module, inputs, output):
+        peaks.append(output.abs().max())
+        return limit * torch.tanh(output / limit)
+
+    for layer in model.model.layers:
+        getattr(layer, norm).register_forward_hook(cap)
+    expected, setup = model(torch.tensor(PROMPTS[:1])).logits[0].detach(), capped(folder, limit, dtype)
+    assert max(peaks) > limit
+    assert logit_error(TorchBackend(setup).forward(prompt_state(setup, PROMPTS[:1])), expected) < tolerance
+    assert "your plugins" in outdated(Program(max_rows=1, steps=[]), setup)
+
+    stand_in = pytest.importorskip("tests.tensorrt_stand_in")
+    backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch)
+    assert logit_error(backend.forward(prompt_state(setup, PROMPTS[:1])), expected) < tolerance
+    assert len(library.models) == count_plans(setup.checkpoint, RTX, lora=False)
+
+
+def test_a_subclass_does_not_replace_its_parent(plugin_file, tiny_llama):
+    subclasses = "from llmctl.runtime.plugins.paged_attention import PagedAttention\n"
+    subclasses += "class Traced(PagedAttention): pass\nclass Variant(SoftCap): pass\n"
+    plugin_file.write_text(CODE + subclasses)
+    capped(tiny_llama, 1.0)
+    assert [PLUGINS[name].__name__ for name in ("paged_attention", "soft_cap")] == [
+        "PagedAttention",
+        "SoftCap",
+    ]
+
+
+@pytest.mark.parametrize("name", ["paged_attention", "lora", "all_reduce", "rescale"])
+def test_a_built_in_name_is_refused(name, plugin_file, tiny_llama):
+    plugin_file.write_text(CODE.replace('"soft_cap"', repr(name)))
+    with pytest.raises(InputError, match=f"'{name}' is the name of a built-in plugin"):
+        capped(tiny_llama, 1.0)
+    assert PLUGINS[name].__module__.startswith("llmctl.runtime.plugins.")

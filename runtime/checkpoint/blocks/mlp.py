@@ -7,8 +7,13 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.blocks.base import BlockSpec, Gemm, Projection
 from llmctl.runtime.checkpoint.keys import Config, size
 
-IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True}
-"""The activations that the kernels have, by their names in `transformers`."""
+IS_GELU = {
+    **dict.fromkeys(("silu", "swish"), False),
+    **dict.fromkeys(
+        ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"), True
+    ),
+}
+"""The two activations that the kernels have, by all their names in `transformers`."""
 
 
 def is_gelu(config: Config, key: str = "hidden_act") -> bool:

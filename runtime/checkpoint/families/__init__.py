@@ -4,13 +4,14 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.families.base import Family
 from llmctl.runtime.checkpoint.families.gemma3 import GEMMA3
 from llmctl.runtime.checkpoint.families.llama import LLAMA
-from llmctl.runtime.checkpoint.families.mistral import MISTRAL
+from llmctl.runtime.checkpoint.families.mistral import MINISTRAL, MISTRAL
 from llmctl.runtime.checkpoint.families.qwen import QWEN2, QWEN3
 from llmctl.runtime.checkpoint.keys import Config
 
 FAMILIES: dict[str, Family] = {
     "llama": LLAMA,
     "mistral": MISTRAL,
+    "ministral": MINISTRAL,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
     "gemma3_text": GEMMA3,
@@ -23,7 +24,9 @@ def family_of(config: Config) -> Family:
     model_type = config.get("model_type")
     family = FAMILIES.get(str(model_type))
     architectures = config.get("architectures") or []
-    if family and (not architectures or family.architecture in architectures):
+    if family and (
+        not architectures or any(name in architectures for name in (family.architecture, *family.aliases))
+    ):
         return family
     supported = ", ".join(known.architecture for known in FAMILIES.values())
     name = architectures[0] if architectures else f"model type {model_type!r}"

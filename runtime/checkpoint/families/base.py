@@ -25,3 +25,7 @@ class Family:
 
     None marks tensors that are no part of the text model, and are not loaded.
     """
+    aliases: tuple[str, ...] = ()
+    """Other names that `architectures` may give for the same model."""
+    refused: tuple[str, ...] = ("per_layer_config",)
+    """Keys that would change the output, and that `layer` does not apply."""

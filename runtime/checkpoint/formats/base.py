@@ -1,7 +1,7 @@
 """What every format declares about how its weights are stored."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host.integers import cdiv
@@ -10,6 +10,9 @@ from llmctl.runtime.host.integers import cdiv
 @dataclass(frozen=True)
 class Storage:
     """What a checkpoint's config says of its quantized projections. A format may add fields."""
+
+    OWN_TENSORS: ClassVar[tuple[str, ...]] = ()
+    """What a projection stores under names that checkpoint/inventory.py would otherwise refuse."""
 
     method: str
     """The format's key in the registry."""

@@ -1,11 +1,14 @@
 """Attention: one GEMM for queries, keys and values, the paged attention plugin, and the output's GEMM."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.blocks.attention import AttentionSpec
+from llmctl.runtime.checkpoint.kv_scales import find_kv_scale
 from llmctl.runtime.models.blocks.base import Mixer, RopeTables
 from llmctl.runtime.models.ops import Ops, Value
 from llmctl.runtime.models.reader import LayerReader
@@ -61,7 +64,11 @@ class Attention(Mixer):
 
 
 def kv_scale(reader: LayerReader, kind: str) -> float:
-    """ModelOpt keeps it with the projection, and compressed-tensors with the attention."""
-    names = (reader.full_name(f"self_attn.{place}{kind}_scale") for place in (f"{kind}_proj.", ""))
-    name = next((name for name in names if name in reader.tensors), None)
-    return reader.tensors.scale(name) if name and reader.checkpoint.kv_cache == "fp8" else 1.0
+    """What an FP8 KV cache's keys (`k`) or values (`v`) are multiples of."""
+    checkpoint, name = reader.checkpoint, find_kv_scale(reader.tensors, reader.index, kind)
+    if name and checkpoint.kv_cache == "fp8":
+        return reader.tensors.scale(name)
+    if name and checkpoint.random_seed is None:  # They matter only if a run asks for an FP8 KV cache.
+        with suppress(InputError):
+            return reader.tensors.scale(name)
+    return 1.0

@@ -11,7 +11,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 
 from llmctl import InputError, load_recipe, quant
 from llmctl.bench import baseline
@@ -35,6 +34,7 @@ from tests.format_cases import (
     our_logits,
     pack_gptq,
     reference_logits,
+    rewrite,
     round_to_int4,
     tiny_awq,
     tiny_compressed,
@@ -61,12 +61,6 @@ ALL = {**INT4, **FP8, "modelopt": tiny_int4}
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     return functools.cache(lambda kind: ALL[kind](tmp_path_factory.mktemp("format")))
-
-
-def rewrite(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("kind", INT4)

@@ -43,6 +43,8 @@ class Int8Linear(Linear):
 
 @dataclass(frozen=True, kw_only=True)
 class Int8Storage(Storage):
+    OWN_TENSORS = ("steps",)
+
     inputs: str
 
 
