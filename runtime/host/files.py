@@ -16,7 +16,7 @@ MAX_JSON_DIGITS = 300
 """Any integer of this length still converts to a float."""
 
 
-def expand_path(path: str | Path) -> Path:
+def expand_path(path: str | os.PathLike[str]) -> Path:
     """The path with a leading `~` or `~user` expanded, or an InputError if that has no home folder."""
     try:
         return Path(path).expanduser()

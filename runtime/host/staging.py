@@ -22,7 +22,7 @@ from llmctl.runtime.host.marker import Changes, find_changes, write_marker
 
 logger = logging.getLogger(__name__)
 
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 NO_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS)
 NEARLY_FULL_BYTES = 2**16
 
@@ -32,7 +32,13 @@ def check_replaceable(target: Path, carried: Collection[str] = ()) -> list[str]:
 
     `carried` are the files whose edits the caller takes over into the new folder.
     """
-    if not os.path.exists(target) or store.is_entry(target):
+    try:
+        target.stat()
+    except FileNotFoundError:
+        return []
+    except OSError as error:  # Such as a file among its parents, or a loop of links.
+        raise _unwritable(target, error.strerror) from None
+    if store.is_entry(target):
         return []
     if not target.is_dir():
         raise InputError(f"{target} is a file; name a new folder for the output")
@@ -113,7 +119,7 @@ def staged_folder(target: Path, carried: Collection[str] = ()) -> Iterator[Path]
 
 def _lack_of_room(error: Exception, work: Path) -> str | None:
     """safetensors, torch and the compiler's process report a full disk only in their words, or not at all."""
-    for reason in map(os.strerror, NO_ROOM):
+    for reason in NO_ROOM:
         if reason in str(error):
             return reason
     with contextlib.suppress(OSError):
@@ -126,12 +132,12 @@ def _lack_of_room(error: Exception, work: Path) -> str | None:
 def _unwritable(target: Path, cause: str | None) -> InputError:
     if store.is_entry(target):
         return unwritable_cache(cause)
-    remedy = "free some space, or name" if cause in map(os.strerror, NO_ROOM) else "name"
+    remedy = "free some space, or name" if cause in NO_ROOM else "name"
     return InputError(f"{target} can't be written: {cause}; {remedy} another folder")
 
 
 def unwritable_cache(cause: str | None) -> InputError:
-    remedy = "run `llmctl cache prune`, or set" if cause in map(os.strerror, NO_ROOM) else "set"
+    remedy = "run `llmctl cache prune`, or set" if cause in NO_ROOM else "set"
     return InputError(
         f"the cache {store.home()} can't be written: {cause}; {remedy} LLMCTL_HOME to another folder"
     )

@@ -185,3 +185,11 @@ def test_a_place_that_cannot_be_written_is_bad_input(error, status, words, tmp_p
     with pytest.raises(LlmctlError, match=words) as failure, staging.staged_folder(tmp_path / "out"):
         raise error
     assert failure.value.exit_status == status
+
+
+@pytest.mark.parametrize("name", ["file/out", "loop", "x" * 300], ids=["under a file", "loop", "too long"])
+def test_a_path_that_can_never_be_a_folder_is_refused_before_the_work(name, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(InputError, match="can't be written"):
+        staging.check_replaceable(tmp_path / name)
