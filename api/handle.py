@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from llmctl.runtime.scheduler.request import RequestOutput
@@ -22,13 +22,21 @@ class Delta:
 
 @dataclass(slots=True, eq=False)
 class FailedOutput(RequestOutput):
-    """In the place of a prompt that was refused. Its one continuation is empty, and ends in `error`."""
+    """In the place of a request that has failed. Its one continuation is empty, and ends in `error`."""
 
     error: str = ""
 
 
 Mark = tuple[int, int, str | None]
 """How far a continuation has come: characters, tokens and the finish reason."""
+
+
+@dataclass
+class _Seen:
+    """How far one stream has read."""
+
+    count: int = 0
+    marks: dict[int, Mark] = field(default_factory=dict)
 
 
 class RequestHandle:
@@ -39,7 +47,7 @@ class RequestHandle:
 
     def __init__(self, cancel: Callable[["RequestHandle"], None]) -> None:
         self.refused = False
-        """The request itself was wrong, and never ran."""
+        """The request has failed by itself, and the others go on."""
         self.keeps_alive: object = None
         """Its `LLM`, which would shut down if it were collected."""
         self._cancel = cancel
@@ -47,8 +55,8 @@ class RequestHandle:
         self._listeners: list[Callable[[], object]] = []
         self._error: BaseException | None = None
         self._output: RequestOutput | None = None
-        # The driver's thread changes the output in place. Readers go by these, set between its steps.
-        self._marks: list[Mark] = []
+        # The client changes the output in place. Readers go by this log of where it has got to.
+        self._marks: list[tuple[int, Mark]] = []
 
     @property
     def done(self) -> bool:
@@ -82,7 +90,7 @@ class RequestHandle:
         return wait().__await__()
 
     def __iter__(self) -> Generator[Delta, None, None]:
-        changed, seen = threading.Event(), dict[int, Mark]()
+        changed, seen = threading.Event(), _Seen()
         with self._listening(changed.set):
             while True:
                 changed.clear()
@@ -94,7 +102,7 @@ class RequestHandle:
         self.result()
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
-        changed, seen, loop = asyncio.Event(), dict[int, Mark](), asyncio.get_running_loop()
+        changed, seen, loop = asyncio.Event(), _Seen(), asyncio.get_running_loop()
         with self._listening(lambda: loop.call_soon_threadsafe(changed.set)):
             while True:
                 changed.clear()
@@ -106,16 +114,18 @@ class RequestHandle:
                 await changed.wait()
         self.result()
 
-    def publish(self, output: RequestOutput) -> None:
-        """For the driver: the output has grown."""
+    def publish(self, output: RequestOutput, indices: list[int]) -> None:
+        """For the client: these of the continuations have grown or ended."""
         self._output = output
-        self._marks = [(len(one.text), len(one.token_ids), one.finish_reason) for one in output.outputs]
+        for index in indices:
+            one = output.outputs[index]
+            self._marks.append((index, (len(one.text), len(one.token_ids), one.finish_reason)))
         if output.finished:
             self._ended.set()
         self._notify()
 
     def fail(self, error: BaseException, *, refused: bool = False) -> None:
-        """For the driver: the request was refused, or the executor broke."""
+        """For the client: the request has failed by itself, which is `refused`, or the executor has."""
         self._error, self.refused = error, refused
         self._ended.set()
         self._notify()
@@ -134,9 +144,11 @@ class RequestHandle:
             self._listeners.remove(listener)
             self.cancel()
 
-    def _news(self, seen: dict[int, Mark]) -> Iterator[Delta]:
-        for index, mark in enumerate(self._marks):
-            last = seen.get(index, (0, 0, None))
+    def _news(self, seen: _Seen) -> Iterator[Delta]:
+        new = self._marks[seen.count :]
+        seen.count += len(new)
+        for index, mark in sorted(dict(new).items()):
+            last = seen.marks.get(index, (0, 0, None))
             if mark != last and self._output:
-                seen[index], one = mark, self._output.outputs[index]
+                seen.marks[index], one = mark, self._output.outputs[index]
                 yield Delta(index, one.text[last[0] : mark[0]], one.token_ids[last[1] : mark[1]], mark[2])

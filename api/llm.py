@@ -9,15 +9,16 @@ from typing import Any, Self
 
 from llmctl.api import pipeline
 from llmctl.api.arguments import resolve_arguments
-from llmctl.api.driver import Driver
 from llmctl.api.handle import Delta, FailedOutput, RequestHandle
 from llmctl.api.prompt_encoder import Prompt, PromptEncoder, split_prompts, text_of_prompt
+from llmctl.api.thread_client import ThreadClient
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.artifact.folder import LIMITS
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.host.progress import progress
-from llmctl.runtime.scheduler.request import CompletionOutput, LoRARequest, RequestOutput, SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
+from llmctl.runtime.scheduler.request import CompletionOutput, LoRARequest, RequestOutput
 from llmctl.runtime.text.tokenizer import Message, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -61,8 +62,8 @@ class LLM:
         self._encoder = PromptEncoder(self.tokenizer, recipe.model, limits.max_seq_len, vocab_size)
         self._window = 4 * limits.max_batch_size
         self._adapters = executor.adapters
-        self._driver = Driver(executor)
-        self._close = weakref.finalize(self, self._driver.close)
+        self._client = ThreadClient(executor)
+        self._close = weakref.finalize(self, self._client.close)
 
     @property
     def args(self) -> Recipe:
@@ -86,7 +87,7 @@ class LLM:
             adapter = None if lora_request is None else self._adapters.get(lora_request)
             params = sampling_params or SamplingParams()
             ids = self._encoder.encode(prompt, add_special_tokens=params.add_special_tokens)
-            handle = self._driver.submit(ids, params, text_of_prompt(prompt), adapter)
+            handle = self._client.submit(ids, params, text_of_prompt(prompt), adapter)
         except InputError as error:
             handle = RequestHandle(lambda handle: None)
             handle.fail(error, refused=True)
@@ -183,7 +184,7 @@ class LLM:
         """The blocks that the cache has stored and removed since the last call."""
         if not self._recipe.runtime.kv_cache_config.event_buffer_max_size:
             raise InputError("no cache events are kept; set kv_cache_config.event_buffer_max_size")
-        return self._driver.take_cache_events()
+        return self._client.take_cache_events()
 
     def save(self, folder: str | Path) -> Path:
         """Write the engine for `LLM(folder)` to open, with its build limits and this LLM's settings."""

@@ -18,7 +18,8 @@ from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.peft_config import PeftConfig
 from llmctl.runtime.data.record import located
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.scheduler.request import LoRARequest, RequestOutput, SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
+from llmctl.runtime.scheduler.request import LoRARequest, RequestOutput
 
 LOGPROB_FIELDS = ("logprobs", "prompt_logprobs", "top_logprobs")
 

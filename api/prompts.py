@@ -19,7 +19,7 @@ from llmctl.runtime.checkpoint.peft_config import PeftConfig
 from llmctl.runtime.data.layouts import CHAT_FIELDS, INSTRUCTION_INPUT, instruction_of, messages_of
 from llmctl.runtime.data.record import Record, located, parse_all
 from llmctl.runtime.data.records import read_records
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.text import conversation
 
 logger = logging.getLogger(__name__)

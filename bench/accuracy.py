@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from llmctl.bench.timed_run import require_completed
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.data.record import located
-from llmctl.runtime.executor.executor import Executor
+from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.host.progress import progress
-from llmctl.runtime.scheduler.request import RequestOutput, SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
+from llmctl.runtime.scheduler.request import RequestOutput
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ SCORING = SamplingParams(max_tokens=1, prompt_logprobs=True, detokenize=False)
 SUMMARY_CUE, ARTICLE_TOKENS, SUMMARY_TOKENS = " TL;DR:", 924, 100
 
 
-def perplexity(executor: Executor, texts: Sequence[str], max_length: int = 512) -> dict[str, Any]:
+def perplexity(executor: InprocClient, texts: Sequence[str], max_length: int = 512) -> dict[str, Any]:
     """Over every token but the first of each text, cut to `max_length` tokens."""
     prompts = _encode(executor, texts, max_length)
     losses = [_loss(request) for request in _finish(executor, prompts, SCORING, "Scoring")]
@@ -33,7 +33,7 @@ def perplexity(executor: Executor, texts: Sequence[str], max_length: int = 512) 
 
 
 def agreement(
-    executor: Executor, reference: Executor, texts: Sequence[str], max_length: int = 512
+    executor: InprocClient, reference: InprocClient, texts: Sequence[str], max_length: int = 512
 ) -> dict[str, Any]:
     """Perplexity, the mean KL(reference || engine) in nats, and how often the likeliest tokens agree."""
     prompts = _encode(executor, texts, max_length)
@@ -60,7 +60,7 @@ def agreement(
     }
 
 
-def rouge(executor: Executor, articles: Sequence[str], summaries: Sequence[str]) -> dict[str, Any]:
+def rouge(executor: InprocClient, articles: Sequence[str], summaries: Sequence[str]) -> dict[str, Any]:
     """The F-measures, from 0 to 100, of greedy summaries. A long article is cut, but not the cue."""
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
@@ -87,13 +87,13 @@ def rouge(executor: Executor, articles: Sequence[str], summaries: Sequence[str])
     return {**result, **_sample(prompts, sum(len(output.token_ids) for output in outputs), summaries)}
 
 
-def _tokenizer(executor: Executor) -> Tokenizer:
+def _tokenizer(executor: InprocClient) -> Tokenizer:
     if executor.tokenizer is None:
         raise InputError("this model has no tokenizer, so it can't be evaluated on text; `bench` needs none")
     return executor.tokenizer
 
 
-def _ids(executor: Executor, text: str, limit: int) -> list[int]:
+def _ids(executor: InprocClient, text: str, limit: int) -> list[int]:
     tokenizer = _tokenizer(executor)
     with located(f"the record that starts {text[:60]!r}"):
         ids = tokenizer.encode(text, limit=limit)
@@ -101,7 +101,7 @@ def _ids(executor: Executor, text: str, limit: int) -> list[int]:
     return ids
 
 
-def _encode(executor: Executor, texts: Sequence[str], max_length: int) -> list[list[int]]:
+def _encode(executor: InprocClient, texts: Sequence[str], max_length: int) -> list[list[int]]:
     room = executor.setup.limits.max_seq_len - 1
     if room < max_length:
         logger.warning(
@@ -114,13 +114,12 @@ def _encode(executor: Executor, texts: Sequence[str], max_length: int) -> list[l
 
 
 def _finish(
-    executor: Executor, prompts: Sequence[list[int]], params: SamplingParams, what: str | None = None
+    executor: InprocClient, prompts: Sequence[list[int]], params: SamplingParams, what: str | None = None
 ) -> list[RequestOutput]:
     requests = [executor.submit(prompt, params) for prompt in prompts]
     with progress(what or "", len(prompts), show=bool(what)) as advance:
         while executor.has_work:
             advance(sum(request.finished for request in executor.step()))
-    require_completed(requests)
     return requests
 
 
@@ -129,7 +128,7 @@ def _loss(request: RequestOutput) -> float:
     return -sum(request.prompt_logprobs)
 
 
-def _log_probs(executor: Executor, prompt: list[int]) -> tuple[torch.Tensor, float]:
+def _log_probs(executor: InprocClient, prompt: list[int]) -> tuple[torch.Tensor, float]:
     """The distributions that predict each token after the first, and those tokens' loss."""
     chunks: dict[int, torch.Tensor] = {}
 

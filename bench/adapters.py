@@ -11,7 +11,7 @@ from llmctl.runtime.checkpoint.peft_config import CONFIG, PeftConfig
 from llmctl.runtime.scheduler.request import LoRARequest
 
 if TYPE_CHECKING:
-    from llmctl.runtime.executor.executor import Executor
+    from llmctl.runtime.executor.inproc_client import InprocClient
     from llmctl.runtime.lora.adapter import Adapter
 
 
@@ -25,7 +25,7 @@ def adapter_sources(spec: str) -> list[Path | int]:
     return [PeftConfig.read(folder).folder for folder in [file.parent for file in inside] or [Path(spec)]]
 
 
-def load_adapters(executor: Executor, spec: str | None) -> list[Adapter]:
+def load_adapters(executor: InprocClient, spec: str | None) -> list[Adapter]:
     from llmctl.runtime.lora.adapter import random_adapter
 
     return [

@@ -16,14 +16,14 @@ from llmctl.bench.timed_run import Run, run_workload
 from llmctl.bench.workload import Target, Workload, make_workload
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.schema import Recipe
-from llmctl.runtime.executor.executor import Executor
+from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.host.progress import progress
 
 logger = logging.getLogger(__name__)
 
 
 def run_benchmark(
-    executor: Executor,
+    executor: InprocClient,
     workload: BenchConfig | Workload,
     *,
     recipe: Recipe | None = None,
@@ -58,14 +58,14 @@ def run_benchmark(
     return report
 
 
-def workload_for(executor: Executor, config: BenchConfig) -> Workload:
+def workload_for(executor: InprocClient, config: BenchConfig) -> Workload:
     setup = executor.setup
     tokenizer = executor.tokenizer if config.dataset else None
     on_gpu = setup.device.type == "cuda"
     return make_workload(config, Target(setup.checkpoint.config.vocab_size, setup.limits, tokenizer, on_gpu))
 
 
-def _warm_up(executor: Executor, workload: Workload) -> None:
+def _warm_up(executor: InprocClient, workload: Workload) -> None:
     """One full prefill step and a few decode steps, sampled as the workload is."""
     limits, prompts = executor.setup.limits, []
     room = limits.max_num_tokens if executor.setup.device.type == "cuda" else 64
@@ -79,7 +79,7 @@ def _warm_up(executor: Executor, workload: Workload) -> None:
     run_workload(executor, Workload(prompts, lengths, workload.config, None, workload.adapters))
 
 
-def _ceiling(executor: Executor, workload: Workload, run: Run, reached: float) -> dict[str, Any]:
+def _ceiling(executor: InprocClient, workload: Workload, run: Run, reached: float) -> dict[str, Any]:
     setup, requests = executor.setup, []
     for request in run.requests:
         times = request.outputs[0].token_times

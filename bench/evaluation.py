@@ -17,7 +17,7 @@ from llmctl.runtime.data.record import Record, parse_all
 from llmctl.runtime.engine import Engine
 
 if TYPE_CHECKING:
-    from llmctl.runtime.executor.executor import Executor
+    from llmctl.runtime.executor.inproc_client import InprocClient
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def run_task(task: Task, engine: Engine, recipe: Recipe, reference: str | None =
     return report
 
 
-def _start_reference(model: str, engine: Engine, recipe: Recipe, max_length: int) -> "Executor":
+def _start_reference(model: str, engine: Engine, recipe: Recipe, max_length: int) -> "InprocClient":
     from llmctl.runtime.executor.start import start_executor
 
     if engine.checkpoint.random_seed is not None:

@@ -16,13 +16,13 @@ from llmctl.bench.timed_run import collector_paused
 from llmctl.bench.trace import STEP, StepTime, breakdown, step_times
 from llmctl.bench.workload import Workload
 from llmctl.recipes.errors import LlmctlError
-from llmctl.runtime.executor.executor import Executor
+from llmctl.runtime.executor.inproc_client import InprocClient
 
 
 class Recorder:
     """Steps an executor, with or without the profiler. A step that has any prompt tokens is `prefill`."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: InprocClient) -> None:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints two lines for each window.
         self._executor, self._on_gpu = executor, executor.setup.device.type == "cuda"
         self._counts: Counter[str] = Counter()
@@ -71,7 +71,7 @@ class Recorder:
         return {**breakdown(list(groups.values())), **by_kind, "trace": str(trace)}
 
 
-def profile_workload(executor: Executor, workload: Workload, trace: Path) -> dict[str, Any]:
+def profile_workload(executor: InprocClient, workload: Workload, trace: Path) -> dict[str, Any]:
     """Run the requests together, recording windows that are spread over their prompts and their outputs."""
     on_gpu = executor.setup.device.type == "cuda"
     window, parts = (5, 4) if on_gpu else (2, 1)  # A CPU step is thousands of operators.

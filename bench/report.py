@@ -18,7 +18,7 @@ from llmctl.runtime.host.machine import version_of
 
 if TYPE_CHECKING:
     from llmctl.recipes.schema import Recipe
-    from llmctl.runtime.executor.executor import Executor
+    from llmctl.runtime.executor.inproc_client import InprocClient
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ STATISTICS = ("mean", "p50", "p90", "p99", "min", "p25", "p75", "p95", "max")
 _PACKAGES = ("llmctl", "torch", "triton", "transformers", "tensorrt-rtx", "tensorrt")
 
 
-def new_report(kind: str, executor: Executor, recipe: Recipe | None) -> Report:
+def new_report(kind: str, executor: InprocClient, recipe: Recipe | None) -> Report:
     """What is being measured, and on what."""
     import torch
 

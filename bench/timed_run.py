@@ -5,17 +5,16 @@ from __future__ import annotations
 import gc
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from llmctl.bench.workload import Workload
-from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.scheduler.request import RequestOutput
 
 if TYPE_CHECKING:
-    from llmctl.runtime.executor.executor import Executor
+    from llmctl.runtime.executor.inproc_client import InprocClient
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Run:
 
 
 def run_workload(
-    executor: Executor,
+    executor: InprocClient,
     workload: Workload,
     advance: Callable[[int], None] = lambda count: None,
     clock: Callable[[], float] = time.perf_counter,
@@ -59,19 +58,9 @@ def run_workload(
             updated = executor.step()
             peak_batch = max(peak_batch, len(updated))
             if ended := [request.outputs[0] for request in updated if request.outputs[0].finish_reason]:
-                require_completed(updated)
                 free_since.extend(output.token_times[-1] for output in ended)
                 advance(len(ended))
-    require_completed(requests)
     return Run(start, arrivals, requests, peak_batch)
-
-
-def require_completed(requests: Iterable[RequestOutput]) -> None:
-    """The executor lets a request fail alone, but a figure that leaves it out would be wrong."""
-    for request in requests:
-        if request.outputs[0].finish_reason in ("error", "cancelled"):
-            reason = getattr(request, "error", None) or "the engine ended it early"
-            raise LlmctlError(f"nothing was measured, because a request failed: {reason}")
 
 
 @contextmanager

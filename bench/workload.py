@@ -16,7 +16,7 @@ from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.data.corpus import local_path, read_source
 from llmctl.runtime.data.layouts import instruction_of, text_of, turns_of
 from llmctl.runtime.data.record import Record, located
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from llmctl.quant.memory import shrinking
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.start import start_executor
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 
 TOKENS_A_STEP = 1024
 FEWEST_TOKENS = 16

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from llmctl.runtime.executor.sampler import settings_for
 from llmctl.runtime.kernels.attention_args import AttentionState
+from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.weights.fp8 import FP8, narrow
 from llmctl.runtime.weights.int4 import Int4Linear
 
@@ -81,6 +81,17 @@ def poisoned_output(op, qkv):
 
 
 def sampling_settings(params, vocab_size, device):
-    rows = np.stack([settings_for(p, 2**63 + 977 * row, vocab_size) for row, p in enumerate(params)])
+    def settings(row, p):
+        filters = {
+            "top_k": (p.top_k or 0) * ((p.top_k or 0) < vocab_size),
+            "top_p": p.top_p or 1,
+            "min_p": p.min_p,
+        }
+        sampling = Sampling(
+            max_len=1, seeds=[], temperature=p.effective_temperature, logprobs=p.logprobs, **filters
+        )
+        return sampling.settings(2**63 + 977 * row)
+
+    rows = np.stack([settings(row, p) for row, p in enumerate(params)])
     rows["position"] = np.arange(len(rows))
     return torch.from_numpy(rows.view(np.int32).reshape(-1, 8)).to(device)

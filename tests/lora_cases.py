@@ -10,7 +10,8 @@ from llmctl.bench.baseline import load_model
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.kernels.lora_args import LoraState
 from llmctl.runtime.plugins.lora import Lora
-from llmctl.runtime.scheduler.request import LoRARequest, SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
+from llmctl.runtime.scheduler.request import LoRARequest
 from llmctl.runtime.weights.fp8 import quantize
 from llmctl.runtime.weights.tensors import open_tensors
 from tests.engine_cases import BUILD

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from llmctl.runtime.executor.batch import Inputs
-from llmctl.runtime.executor.runner import Launch
+from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
+from llmctl.runtime.scheduler.sample_plan import SamplePlan
 from llmctl.runtime.scheduler.step import Step
 from tests.runtime.fake_runner import FakeRunner, fake_executor
 
@@ -24,9 +25,12 @@ class IdleRunner(FakeRunner):
     def __init__(self, setup: Setup, *_: Any) -> None:
         self.setup, self.inputs = setup, Inputs(setup)
 
-    def launch(self, step: Step) -> Launch:
+    def forward(self, step: Step) -> None:
         self.inputs.upload(step, self.inputs.shape_of(step))
-        return Launch(torch.zeros(len(step.seats), 2, dtype=torch.int32))
+        self.count = len(step.slots)
+
+    def sample(self, plan: SamplePlan) -> Sampled:
+        return Sampled(torch.zeros(self.count, 2, dtype=torch.int32), [], [], time.perf_counter)
 
 
 def milliseconds_a_step(batch: int, queued: int) -> float:

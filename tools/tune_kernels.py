@@ -27,7 +27,7 @@ from llmctl.runtime.kernels.linear import linear
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.tuning import LINEAR_TIERS, DecodeTiles, LinearTiles, PrefillTiles, decode_tiles
 from llmctl.runtime.plugins.paged_attention import PagedAttention
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from tests.kernel_cases import (

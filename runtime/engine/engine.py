@@ -13,13 +13,13 @@ from llmctl.runtime.parallel.leader import Leader
 from llmctl.runtime.parallel.spawn import spawn
 
 if TYPE_CHECKING:
-    from llmctl.runtime.executor.executor import Executor
+    from llmctl.runtime.executor.inproc_client import InprocClient
 
 
 class Engine(EngineFolder):
     """An engine folder that can be started. Nothing imports torch until it is."""
 
-    def start(self, recipe: Recipe | None = None, ranks: Leader | None = None) -> "Executor":
+    def start(self, recipe: Recipe | None = None, ranks: Leader | None = None) -> "InprocClient":
         """Load the engine. `recipe` may choose the back end and the `runtime` keys, and lower the limits.
 
         The ranks of a `tensor_parallel_size` above 1 are started or joined, unless they are given.
@@ -35,7 +35,7 @@ class Engine(EngineFolder):
                     on_failure.callback(ranks.close)
 
             from llmctl.runtime.engine.loading import load_runner
-            from llmctl.runtime.executor.executor import Executor
+            from llmctl.runtime.executor.inproc_client import InprocClient
             from llmctl.runtime.parallel.jobs import lead
             from llmctl.runtime.text.tokenizer import load_tokenizer
 
@@ -46,6 +46,6 @@ class Engine(EngineFolder):
             else:
                 runner, plan = load_runner(self, recipe, ALONE)
             on_failure.callback(runner.close)
-            executor = Executor(runner, plan, tokenizer)
+            executor = InprocClient(runner, plan, tokenizer)
             on_failure.pop_all()
         return executor

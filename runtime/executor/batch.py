@@ -7,14 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from llmctl.runtime.executor.cache_tensors import CacheTensors
-from llmctl.runtime.executor.sampler import SETTINGS
+from llmctl.runtime.checkpoint.cache_specs import PagedKV
+from llmctl.runtime.executor.cache_tensors import CacheTensors, cache_groups
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.models.constants import constant_state
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.adapter_pages import max_columns
 from llmctl.runtime.scheduler.block_pool import PADDING_BLOCK
+from llmctl.runtime.scheduler.sampling import SETTINGS
 from llmctl.runtime.scheduler.step import Step
-from llmctl.runtime.scheduler.windows import model_groups
+
+_PAGED, _RECURRENT = ("slots", "decodes", "spans"), ("state_decodes", "state_chunks")
+"""The tensors that each group of layers has of its own. `cache_specs` describes them."""
 
 
 class Shape(NamedTuple):
@@ -39,9 +43,7 @@ class Inputs:
 
     def __init__(self, setup: Setup) -> None:
         limits, self._block_size = setup.limits, setup.limits.tokens_per_block
-        self._groups = list(
-            model_groups(setup.checkpoint.config, setup.options.kv_cache_config, limits).values()
-        )
+        self._groups = cache_groups(setup)
         self._max_columns = max_columns(setup.options)
         self.span = _span_limit(setup)
         tokens, batch = limits.max_num_tokens, limits.max_batch_size
@@ -64,14 +66,14 @@ class Inputs:
             _rows(step),
             0 if all_spans or step.drafts else int((step.counts == 1).cumprod().sum()),
         )
-        spans = int((-(-rows[decodes:] // self.span)).sum())
+        spans = int((cdiv(rows[decodes:], self.span)).sum())
         return Shape(int(rows.sum()), step.num_logits, decodes, spans, bool(step.drafts), bool(step.adapters))
 
     def upload(self, step: Step, shape: Shape) -> None:
         """Describe a step on the device, padded to `shape`."""
         self._staging.reverse()
         host, layout = self._staging[0].numpy(), self._layout(shape)
-        arrays = self._describe(step, min(shape.decodes, len(step.seats)), layout["literals"].start)
+        arrays = self._describe(step, min(shape.decodes, len(step.slots)), layout["literals"].start)
         end = layout["blocks"].start + len(arrays["blocks"])
         host[self._offset : layout["blocks"].start] = 0  # Padding rows: position 0, in the padding block.
         for name, values in arrays.items():
@@ -89,9 +91,10 @@ class Inputs:
         if shape.adapted:
             state |= {name: views[name] for name in ("owners", "sampled_owners")}
             state["adapter_columns"] = views["adapter_columns"].view(-1, 2)
-        for group, layers in enumerate(self._groups):
-            own = {name: views[f"{name}.{group}"] for name in ("slots", "decodes", "spans")}
-            own["spans"] = own["spans"].view(-1, 4)
+        for group, (spec, layers) in enumerate(self._groups.items()):
+            *vectors, table = _PAGED if isinstance(spec, PagedKV) else _RECURRENT
+            own = {name: views[f"{name}.{group}"] for name in vectors}
+            own[table] = views[f"{table}.{group}"].view(-1, 4)
             state |= {f"{name}.{layer}": view for name, view in own.items() for layer in layers}
         return state
 
@@ -111,14 +114,14 @@ class Inputs:
                 "sampled_owners": shape.logits,
                 "adapter_columns": 2 * self._max_columns,
             }
-        for group in range(len(self._groups)):
-            sizes |= {
-                f"slots.{group}": shape.tokens,
-                f"decodes.{group}": shape.decodes,
-                f"spans.{group}": 4 * shape.spans,
-            }
+        for group, spec in enumerate(self._groups):
+            if isinstance(spec, PagedKV):
+                own = zip(_PAGED, (shape.tokens, shape.decodes, 4 * shape.spans), strict=True)
+            else:  # Each chunk has a span and a row of logits at least.
+                own = zip(_RECURRENT, (shape.decodes, 4 * min(shape.spans, shape.logits)), strict=True)
+            sizes |= {f"{name}.{group}": size for name, size in own}
         # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
-        starts = list(accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=self._offset))
+        starts = list(accumulate((cdiv(size, 4) * 4 for size in sizes.values()), initial=self._offset))
         layout = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
         return {**layout, "blocks": slice(starts[-1], None)}
 
@@ -136,7 +139,7 @@ class Inputs:
             trees[at] = counts[index] + np.transpose([draft.forks, draft.branches])
             draws.append(at)
             owners.append(np.full(len(at), index))
-        settings = step.settings[step.seats[np.concatenate(owners)]]
+        settings = step.settings[step.slots[np.concatenate(owners)]]
         settings["position"] = positions[np.concatenate(draws)] + 1
         arrays = {
             "literals": token_ids,
@@ -151,14 +154,21 @@ class Inputs:
             arrays["sampled_owners"] = arrays["owners"][arrays["sample_rows"]]
             arrays["adapter_columns"] = step.adapters.columns.ravel()
 
-        sizes = -(-ends // size)
-        entries = _ranges(step.seats * step.tables.shape[2], sizes)
+        sizes = cdiv(ends, size)
+        entries = _ranges(step.slots * step.tables.shape[2], sizes)
         spans, span_owners = self._spans(step.starts, rows, first_rows, decodes)
-        for group, tables in enumerate(step.tables):
+        for group, (spec, tables) in enumerate(zip(self._groups, step.tables, strict=True)):
+            if not isinstance(spec, PagedKV):
+                states = tables[step.slots, 0]
+                arrays[f"state_decodes.{group}"] = states[:decodes]
+                arrays[f"state_chunks.{group}"] = np.column_stack([first_rows, rows, counts, states])[
+                    decodes:
+                ].ravel()
+                continue
             table_starts = 1 + group * len(entries) + sizes.cumsum() - sizes  # After the padding rows' table.
             slots = np.zeros_like(positions)
             slots[known] = (
-                tables[step.seats.repeat(counts), known_positions // size] * size + known_positions % size
+                tables[step.slots.repeat(counts), known_positions // size] * size + known_positions % size
             )
             arrays[f"slots.{group}"], arrays[f"decodes.{group}"] = slots, table_starts[:decodes]
             arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
@@ -173,7 +183,7 @@ class Inputs:
         """The chunks in pieces that the attention kernel takes, longest context first, and whose they are."""
         if decodes == len(rows):
             return np.empty((0, 3), np.int32), np.empty(0, np.int32)
-        pieces = -(-rows[decodes:] // self.span)
+        pieces = cdiv(rows[decodes:], self.span)
         owners = np.arange(decodes, len(rows)).repeat(pieces)
         before = _ranges(np.zeros_like(pieces), pieces) * self.span
         spans = np.column_stack(
@@ -197,30 +207,32 @@ def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def _span_limit(setup: Setup) -> int:
-    if setup.device.type != "cuda":
+    """The most tokens that every attention layer's kernel takes at once."""
+    specs = [spec for spec in cache_groups(setup) if isinstance(spec, PagedKV)]
+    if setup.device.type != "cuda" or not specs:
         return 256  # Bounds the plain attention's mask.
     from llmctl.runtime.kernels.tuning import prefill_tiles
 
-    config = setup.checkpoint.config
-    return prefill_tiles(setup.device, setup.dtype, config.head_dim).rows // (
-        config.num_heads // config.num_kv_heads
+    return min(
+        prefill_tiles(setup.device, setup.dtype, spec.head_dim).rows // (spec.num_heads // spec.num_kv_heads)
+        for spec in specs
     )
 
 
 def bare_step(setup: Setup, prompts: Sequence[Sequence[int]], *, own_blocks: bool = False) -> Step:
     """A greedy step over whole prompts. They use the padding block, unless they get their own."""
-    counts, seats = np.array([len(prompt) for prompt in prompts]), np.arange(len(prompts))
+    counts, slots = np.array([len(prompt) for prompt in prompts]), np.arange(len(prompts))
     width = setup.limits.blocks_for(counts.max())
-    groups = model_groups(setup.checkpoint.config, setup.options.kv_cache_config, setup.limits)
     table = np.arange(1, len(prompts) * width + 1, dtype=np.int32).reshape(-1, width) * own_blocks
-    token_ids = [token for prompt in prompts for token in prompt]
-    return Step(
-        np.stack([table] * len(groups)), np.zeros(len(prompts), SETTINGS), seats, seats * 0, counts, token_ids
+    tables, token_ids = (
+        np.stack([table] * len(cache_groups(setup))),
+        [token for each in prompts for token in each],
     )
+    return Step(tables, np.zeros(len(prompts), SETTINGS), slots, slots * 0, counts, token_ids)
 
 
 def prompt_state(setup: Setup, prompts: Sequence[Sequence[int]]) -> dict[str, torch.Tensor]:
-    """For `Backend.forward`: one step over whole prompts, with a cache of its own, that samples every row."""
+    """For `Backend.forward`: one step over whole prompts, with its own KV cache, that samples every row."""
     inputs, step = Inputs(setup), bare_step(setup, prompts, own_blocks=True)
     shape = inputs.shape_of(step)
     inputs.upload(step, shape)

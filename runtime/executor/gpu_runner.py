@@ -1,6 +1,8 @@
 """Runs steps on a GPU without waiting for them, replaying all but the largest as CUDA graphs."""
 
 import gc
+import time
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
@@ -8,13 +10,16 @@ import torch
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.executor.batch import Shape, bare_step
-from llmctl.runtime.executor.runner import Launch, Runner
+from llmctl.runtime.executor.results import Sampled
+from llmctl.runtime.executor.runner import Runner
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.tuning import ADAPTED_TIERS, LINEAR_TIERS
 from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.adapter_pages import StepAdapters
 from llmctl.runtime.scheduler.drafting import Draft, make_drafter
 from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
+from llmctl.runtime.scheduler.sample_plan import SamplePlan, rehearsal
 from llmctl.runtime.scheduler.step import Step
 
 PROMPT_GRAPH_TOKENS = (16, 64, 128, 256, 384, 512, 768, 1024, 1536)
@@ -33,8 +38,7 @@ class GpuRunner(Runner):
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         self._graph_pool: object = None
         self._expects_adapters = setup.options.expects_adapters and backend.takes_adapters
-        # One for the step being read and one for the step after it.
-        self._results = [(self._inputs.draws.cpu().pin_memory(), torch.cuda.Event()) for _ in range(2)]
+        self._last_end: tuple[torch.cuda.Event, float] | None = None
         torch.cuda.synchronize(setup.device)
 
     def headroom(self) -> Headroom:
@@ -46,16 +50,16 @@ class GpuRunner(Runner):
         # Graphs share a pool of their own, as large as the largest needs.
         if shapes := self._shapes_to_capture():
             reserved = torch.cuda.memory_reserved(device)
-            self.launch(_adapted(self._step_of(max(shapes).tokens, decodes_only=True), adapted)).wait()
+            self._rehearse(_adapted(self._step_of(max(shapes).tokens, decodes_only=True), adapted))
             layers = len(shapes) * self.setup.checkpoint.config.num_layers * (3 if adapted else 1)
             graph_bytes = torch.cuda.memory_reserved(device) - reserved + layers * GRAPH_BYTES_PER_LAYER
             torch.cuda.empty_cache()
         for kind in dict.fromkeys((adapted, False)):
             tiers = 1, 3, *LINEAR_TIERS, *(ADAPTED_TIERS if kind else ())
             for tokens in sorted({min(rows, limits.max_num_tokens) for rows in tiers}, reverse=True):
-                self.launch(_adapted(self._step_of(tokens), kind)).wait()
+                self._rehearse(_adapted(self._step_of(tokens), kind), edits=True)
         if self._drafter and min(limits.max_num_tokens, limits.max_seq_len) > 1:
-            self.launch(self._draft_step()).wait()
+            self._rehearse(self._draft_step())
         free = torch.cuda.mem_get_info(device)[0] - graph_bytes
         return Headroom(total, max(before - free, 0), max(free, 0))
 
@@ -67,22 +71,44 @@ class GpuRunner(Runner):
             if self._expects_adapters:
                 self._open_pool()
 
-    def launch(self, step: Step) -> Launch:
-        self._results.reverse()
-        words, done = self._results[0]
+    def forward(self, step: Step) -> None:
         with torch.cuda.stream(self._stream):
-            draws, logits = self._run(step)
-            words[: len(draws)].copy_(draws, non_blocking=True)
-            done.record()
-        if logits is not None:
-            done.synchronize()
-        return Launch(words[: len(draws)], logits, done.synchronize)
+            super().forward(step)
+
+    def logits(self) -> torch.Tensor:
+        self._stream.synchronize()
+        return super().logits()
+
+    def sample(self, plan: SamplePlan) -> Sampled:
+        with torch.cuda.stream(self._stream):
+            return super().sample(plan)
 
     def close(self) -> None:
         self._stream.synchronize()
         self._graphs.clear()
         super().close()
         torch.cuda.empty_cache()
+
+    def _mark_end(self) -> Callable[[], float]:
+        event, launched = torch.cuda.Event(enable_timing=True), time.perf_counter()
+        event.record()
+
+        def wait() -> float:
+            """If the host comes late, the GPU's clock gives the time since the end of the step before."""
+            late = event.query()
+            event.synchronize()
+            ended = time.perf_counter()
+            if late and self._last_end:
+                before, then = self._last_end
+                ended = min(max(then + before.elapsed_time(event) / 1000, launched), ended)
+            self._last_end = event, ended
+            return ended
+
+        return wait
+
+    def _rehearse(self, step: Step, *, edits: bool = False) -> None:
+        self.forward(step)
+        self.sample(rehearsal(step) if edits else SamplePlan()).wait()
 
     def _open_pool(self) -> AdapterPool:
         """Steps with adapters get graphs of their own, so that the others pay nothing for them."""
@@ -98,9 +124,9 @@ class GpuRunner(Runner):
             ) from error
         return pool
 
-    def _forward(self, shape: Shape) -> torch.Tensor:
+    def _run_model(self, shape: Shape) -> torch.Tensor:
         if shape not in self._graphs:
-            return super()._forward(shape)
+            return super()._run_model(shape)
         graph, logits = self._graphs[shape]
         graph.replay()
         return logits
@@ -112,7 +138,7 @@ class GpuRunner(Runner):
                 count = min(tokens, self._sizes[-1], PROMPT_GRAPH_SEQUENCES)
                 shapes.append(Shape(tokens, count, 0, tokens // self._inputs.span + count))
         if drafter := self._drafter:
-            spans = -(-drafter.max_rows // self._inputs.span)
+            spans = cdiv(drafter.max_rows, self._inputs.span)
             shapes += [
                 Shape(size * drafter.max_rows, size * (1 + drafter.max_drafted), 0, size * spans, trees=True)
                 for size in self._sizes
@@ -135,12 +161,12 @@ class GpuRunner(Runner):
 
     def _capture(self, shape: Shape) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
         self._inputs.upload(self._draft_step() if shape.trees else self._step_of(1), shape)
-        super()._forward(shape)  # Whatever a library sets up for a new shape must not be captured.
+        super()._run_model(shape)  # Whatever a library sets up for a new shape must not be captured.
         self._stream.synchronize()
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
         try:
-            logits = super()._forward(shape)
+            logits = super()._run_model(shape)
         finally:
             graph.capture_end()
         return graph, _alias(logits)
@@ -163,7 +189,7 @@ class GpuRunner(Runner):
 
 
 def _adapted(step: Step, adapted: bool) -> Step:
-    step.adapters = StepAdapters.unused(len(step.seats)) if adapted else None
+    step.adapters = StepAdapters.unused(len(step.slots)) if adapted else None
     return step
 
 

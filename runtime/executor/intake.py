@@ -1,91 +1,81 @@
-"""Checks a request, and makes its sequences."""
+"""The client's check of a request against the model and the limits, and its translation into token ids."""
 
+import logging
 import random
 from array import array
-from collections import abc
-from itertools import count
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.executor.beams import BeamSearch
-from llmctl.runtime.lora.adapter import Adapter
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.drafting import make_drafter
-from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput, SamplingParams
-from llmctl.runtime.scheduler.sequence import Sequence
-from llmctl.runtime.text.detokenizer import Detokenizer
+from llmctl.runtime.scheduler.params import SamplingParams
+from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Intake:
     def __init__(self, setup: Setup, tokenizer: Tokenizer | None) -> None:
-        self._config, self._limits, self._options = setup.checkpoint.config, setup.limits, setup.options
-        self._tokenizer, self._ids, self._entropy = tokenizer, count(), random.Random()
+        config, self._limits, self._tokenizer = setup.checkpoint.config, setup.limits, tokenizer
+        self._vocab_size, self._chunked = config.vocab_size, setup.options.enable_chunked_prefill
+        self._vocabulary = f"the vocabulary (0 to {config.vocab_size - 1})"
+        # A fine-tuned model often names its end of turn only in its tokenizer.
+        own = tokenizer.eos_token_id if tokenizer else None
+        self._eos_ids = self._known([*config.eos_token_ids, *(() if own is None else (own,))])
+        self._entropy, self._warned = random.Random(), set[str]()
 
-    def sequences(
-        self, prompt_ids: abc.Sequence[int], params: SamplingParams, adapter: Adapter | None
-    ) -> list[Sequence]:
-        """One for each of the request's outputs."""
-        tokens = self._checked_prompt(prompt_ids)
-        self._check_params(params)
-        outputs = [
-            CompletionOutput(index, logprobs=[] if params.logprobs else None) for index in range(params.n)
-        ]
-        request = RequestOutput(
-            next(self._ids), prompt_ids if isinstance(prompt_ids, list) else tokens.tolist(), outputs
-        )
-        request.prompt_logprobs = [] if params.prompt_logprobs else None
-        max_len = min(len(tokens) + params.max_tokens, self._limits.max_seq_len)
-        stop_ids = frozenset(params.stop_token_ids or ()).union(
-            () if params.ignore_eos else self._config.eos_token_ids
-        )
-        seeds = self._entropy if params.seed is None else random.Random(f"{params.seed}")
-        # Even without reuse, the samples of one request share their prompt.
-        private = f"{request.request_id}".encode() if params.n > 1 and params.beam_width == 1 else None
-        root = b"" if self._options.kv_cache_config.enable_block_reuse else private
-        root = root + adapter.digest if adapter and root is not None else root
-        sequences = [
-            Sequence(request, output, params, tokens[:], max_len, stop_ids, seeds.getrandbits(64), root=root)
-            for output in outputs
-        ]
-        for sequence in sequences:
-            sequence.adapter = adapter
-            sequence.leader = sequences[0] if sequence.output.index else None
-            if params.detokenize and self._tokenizer:
-                sequence.detokenizer = Detokenizer(
-                    self._tokenizer, request.prompt_token_ids, params.stop_strings
-                )
-            if params.beam_width == 1 and not params.penalizes:  # A guess would need its own penalties.
-                sequence.drafter = make_drafter(self._options.speculative_config)
-        if params.beam_width > 1:
-            sequences[0].search = BeamSearch(sequences[0])
-        return sequences
-
-    def _checked_prompt(self, prompt_ids: abc.Sequence[int]) -> "array[int]":
-        limits, vocabulary = self._limits, f"the vocabulary (0 to {self._config.vocab_size - 1})"
+    def prompt(self, prompt_ids: Sequence[int]) -> list[int]:
+        """A copy of the prompt, in Python's own integers."""
+        limits, length = self._limits, len(prompt_ids)
+        if not length:
+            raise InputError("the prompt is empty")
+        if length >= limits.max_seq_len:
+            raise InputError(
+                f"the prompt has {length} tokens, which leaves no room for output within max_seq_len "
+                f"{limits.max_seq_len}; shorten it, or raise build.max_seq_len"
+            )
+        if length > limits.max_num_tokens and not self._chunked:
+            raise InputError(
+                f"the prompt has {length} tokens, more than max_num_tokens {limits.max_num_tokens}; "
+                "set runtime.enable_chunked_prefill, or raise the limit"
+            )
         try:
             tokens = array("i", prompt_ids)
         except (TypeError, OverflowError):
-            raise InputError(f"a prompt's token ids must be integers in {vocabulary}") from None
-        if not tokens:
-            raise InputError("the prompt is empty")
+            raise InputError(f"a prompt's token ids must be integers in {self._vocabulary}") from None
         ids = np.frombuffer(tokens, np.uint32)
-        if ids.max() >= self._config.vocab_size:
-            raise InputError(f"the prompt's token id {tokens[ids.argmax()]} is outside {vocabulary}")
-        if len(tokens) >= limits.max_seq_len:
-            raise InputError(
-                f"the prompt has {len(tokens)} tokens, which leaves no room for output within max_seq_len "
-                f"{limits.max_seq_len}; shorten it, or raise build.max_seq_len"
-            )
-        if len(tokens) > limits.max_num_tokens and not self._options.enable_chunked_prefill:
-            raise InputError(
-                f"the prompt has {len(tokens)} tokens, more than max_num_tokens {limits.max_num_tokens}; "
-                "set runtime.enable_chunked_prefill, or raise the limit"
-            )
-        return tokens
+        if ids.max() >= self._vocab_size:
+            raise InputError(f"the prompt's token id {tokens[ids.argmax()]} is outside {self._vocabulary}")
+        return tokens.tolist()
 
-    def _check_params(self, params: SamplingParams) -> None:
+    def sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
+        self._check(params)
+        seeds = self._entropy if params.seed is None else random.Random(f"{params.seed}")
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        stop_ids = self._known(params.stop_token_ids or ())
+        return Sampling(
+            max_len=min(prompt_len + params.max_tokens, self._limits.max_seq_len),
+            seeds=[seeds.getrandbits(64) for _ in range(params.n)],
+            temperature=params.effective_temperature,
+            top_k=params.top_k if params.top_k and params.top_k < self._vocab_size else 0,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p,
+            beam_width=params.beam_width,
+            length_penalty=params.length_penalty,
+            penalties=penalties if params.penalizes else None,
+            logit_bias=dict(params.logit_bias or {}),
+            banned=self._banned(params),
+            min_tokens=min(params.min_tokens, self._limits.max_seq_len),
+            stop_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_ids,
+            cache_priority=params.cache_priority,
+            logprobs=params.logprobs or params.top_logprobs > 0,
+            prompt_logprobs=params.prompt_logprobs,
+            top_logprobs=min(params.top_logprobs, self._vocab_size),
+        )
+
+    def _check(self, params: SamplingParams) -> None:
         if params.stop_strings and not self._tokenizer:
             raise InputError("stop strings need a tokenizer, and this model has none; use stop_token_ids")
         for key in ("max_beam_width", "max_batch_size"):
@@ -93,5 +83,41 @@ class Intake:
                 raise InputError(
                     f"beam_width is {params.beam_width}, but {key} is {limit}; raise build.{key}"
                 )
-        if params.beam_width >= self._config.vocab_size:
-            raise InputError(f"beam_width must be below the vocabulary's size, {self._config.vocab_size}")
+        if params.beam_width >= self._vocab_size:
+            raise InputError(f"beam_width must be below the vocabulary's size, {self._vocab_size}")
+        self._require_known("logit_bias", params.logit_bias or ())
+        if not params.effective_temperature and params.beam_width == 1:
+            if params.min_p:
+                self._warn_once("min_p has no effect, since decoding is greedy; give a temperature to sample")
+            if params.n > 1:
+                self._warn_once(
+                    "all n outputs will be the same, since decoding is greedy; give a temperature"
+                )
+
+    def _banned(self, params: SamplingParams) -> list[list[int]]:
+        runs = [[run] if isinstance(run, int) else list(run) for run in params.bad_token_ids or ()]
+        self._require_known("bad_token_ids", (token for run in runs for token in run))
+        for word in params.banned_words:
+            if not self._tokenizer:
+                raise InputError("bad_words need a tokenizer, and this model has none; use bad_token_ids")
+            alone, spaced = (
+                self._tokenizer.encode(text, add_special_tokens=False) for text in (word, f" {word}")
+            )
+            if not alone:
+                raise InputError(f"bad_words holds {word!r:.60}, for which the tokenizer has no tokens")
+            runs += [run for run in (alone, spaced) if run and max(run) < self._vocab_size]
+        return runs
+
+    def _require_known(self, name: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self._vocab_size:
+                raise InputError(f"{name} names the token id {token}, which is outside {self._vocabulary}")
+
+    def _known(self, ids: Iterable[int]) -> frozenset[int]:
+        """A token that the model can't draw can't stop it either."""
+        return frozenset(token for token in ids if 0 <= token < self._vocab_size)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)

@@ -9,32 +9,11 @@ import math
 import numpy as np
 import torch
 
-from llmctl.runtime.scheduler.request import SamplingParams
-
-SETTINGS = np.dtype(
-    [
-        ("temperature", "f4"),
-        ("top_p", "f4"),
-        ("min_p", "f4"),
-        ("top_k", "i4"),
-        ("seed", "u8"),
-        ("position", "i4"),
-        ("logprobs", "i4"),
-    ]
-)
-"""One row's settings, which travel as eight int32 words."""
+from llmctl.runtime.scheduler.sampling import SETTINGS
 
 DRAW = np.dtype([("token", "i4"), ("logprob", "f4")])
-
-COLDEST, HOTTEST = 1e-6, 1e6
-"""Temperatures are held within these, so that float32 can scale by them."""
-
-
-def settings_for(params: SamplingParams, seed: int, vocab_size: int) -> np.ndarray:
-    temperature = params.effective_temperature and min(max(params.effective_temperature, COLDEST), HOTTEST)
-    top_k = params.top_k if params.top_k and params.top_k < vocab_size else 0
-    top_p = max(params.top_p or 1.0, 1e-30)
-    return np.array((temperature, top_p, params.min_p, top_k, seed, 0, params.logprobs), SETTINGS)
+"""A draw that fails is the token 0, which the next step can read without harm. Its log-probability says why:
+NaN if a logit is NaN or plus infinity, and minus infinity if all are that."""
 
 
 def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
@@ -46,19 +25,43 @@ def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     return sample_reference(logits, settings)
 
 
+def penalize(
+    scores: torch.Tensor, counts: torch.Tensor, slots: torch.Tensor, penalties: torch.Tensor
+) -> None:
+    """Lower float32 `scores` in place. Each row has a row of token `counts`, and its three penalties."""
+    if scores.is_cuda:
+        from llmctl.runtime.kernels import sampling
+
+        return sampling.penalize(scores, counts, slots, penalties)
+    return penalize_reference(scores, counts, slots, penalties)
+
+
 def sample_reference(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
-    tokens, logprobs = logits.argmax(dim=1).int(), logits.new_zeros(len(logits), dtype=torch.float32)
-    for row, setting in enumerate(settings.cpu().numpy().view(SETTINGS)[:, 0]):
-        if setting["temperature"] > 0:
-            scores = (logits[row].double() - logits[row].max()) / float(setting["temperature"])
+    peaks, tokens = logits.max(dim=1)
+    sound = peaks.isfinite()
+    tokens = tokens.int().where(sound, 0)
+    logprobs = torch.where(sound, 0.0, torch.where(peaks == -math.inf, -math.inf, math.nan))
+    for row, (setting, usable) in enumerate(
+        zip(settings.cpu().numpy().view(SETTINGS)[:, 0], sound.tolist(), strict=True)
+    ):
+        if usable and setting["temperature"] > 0:
+            scores = (logits[row].double() - peaks[row]) / float(setting["temperature"])
             noise = torch.from_numpy(_gumbel(int(setting["seed"]), int(setting["position"]), len(scores)))
-            kept = scores >= _floor(
-                scores, int(setting["top_k"]), float(setting["top_p"]), float(setting["min_p"])
-            )
-            tokens[row] = (scores + noise.to(scores.device)).where(kept, -math.inf).argmax()
-        if setting["logprobs"]:
+            floor = _floor(scores, int(setting["top_k"]), float(setting["top_p"]), float(setting["min_p"]))
+            tokens[row] = (scores + noise.to(scores.device)).where(scores >= floor, -math.inf).argmax()
+        if usable and setting["logprobs"]:
             logprobs[row] = logits[row].float().log_softmax(0)[tokens[row]]
     return torch.stack([tokens, logprobs.view(torch.int32)], dim=1)
+
+
+def penalize_reference(
+    scores: torch.Tensor, counts: torch.Tensor, slots: torch.Tensor, penalties: torch.Tensor
+) -> None:
+    counts = counts[slots]
+    rows, ids = counts.nonzero(as_tuple=True)
+    values, uses, (repetition, presence, frequency) = scores[rows, ids], counts[rows, ids], penalties[rows].T
+    values = torch.where(values > 0, values / repetition, values * repetition)
+    scores[rows, ids] = values - torch.where(uses > 0, presence + frequency * uses, 0.0)
 
 
 def _floor(scores: torch.Tensor, top_k: int, top_p: float, min_p: float) -> float:

@@ -17,14 +17,17 @@ from llmctl.runtime.backends.device import (
 )
 from llmctl.runtime.backends.sharded import with_whole_vocabulary
 from llmctl.runtime.backends.torch_backend import TorchBackend
+from llmctl.runtime.checkpoint.cache_specs import RecurrentState
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
-from llmctl.runtime.executor.cache_tensors import cache_dtype
-from llmctl.runtime.executor.executor import Executor
+from llmctl.runtime.executor.cache_tensors import cache_dtype, cache_groups
+from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host.team import ALONE, Team
+from llmctl.runtime.lora.adapter import projections
+from llmctl.runtime.lora.pool import rank_bytes
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
+from llmctl.runtime.scheduler.memory_plan import Footprint, Headroom, MemoryPlan
 from llmctl.runtime.text.tokenizer import load_tokenizer
 from llmctl.runtime.weights.fp8 import FP8
 
@@ -36,10 +39,12 @@ def start_executor(
     recipe: Recipe,
     make_backend: BackendFactory | None = None,
     device: torch.device | None = None,
-) -> Executor:
+) -> InprocClient:
     """In this process alone. By default with `torch`, on the GPU if there is one."""
     tokenizer = load_tokenizer(checkpoint.folder, recipe.trust_remote_code)
-    return Executor(*start_runner(checkpoint, recipe, make_backend, device or default_device()), tokenizer)
+    return InprocClient(
+        *start_runner(checkpoint, recipe, make_backend, device or default_device()), tokenizer
+    )
 
 
 def start_runner(
@@ -49,7 +54,7 @@ def start_runner(
     device: torch.device,
     team: Team = ALONE,
 ) -> tuple[Runner, MemoryPlan]:
-    """Load the model, size the cache, and warm up.
+    """Load the model, size the KV cache, and warm up.
 
     The steps that warm up and are captured follow from the recipe, so a team's ranks run the same ones.
     """
@@ -61,6 +66,7 @@ def start_runner(
         setup.options.max_loras = setup.options.loras_a_step
     if checkpoint.algo == "fp8" or cache_dtype(setup) == FP8:
         require_fp8(device)
+    _check_speculation(setup)
     for key, reason in setup.options.idle_keys(device.type == "cuda").items():
         logger.warning("runtime.%s has no effect: %s", key, reason)
     remedy = "the weights do not fit; quantize the model, or free the card"
@@ -73,13 +79,29 @@ def start_runner(
         weight_bytes = max(team.gather(backend.weight_bytes))  # Also keeps a rank from measuring too early.
         room = runner.headroom()
         room = replace(room, free_bytes=room.free_bytes // devices.count(devices[team.rank]))
-        plan = MemoryPlan.make(setup, weight_bytes, Headroom.least(team.gather(room)))
+        plan = plan_memory(setup, weight_bytes, Headroom.least(team.gather(room)))
         logger.info("Memory plan%s: %s", f" of each of {team.size} ranks" if team.size > 1 else "", plan)
         remedy = "lower runtime.kv_cache_config.free_gpu_memory_fraction"
         runner.allocate(plan)
     except torch.OutOfMemoryError as error:
         raise InputError(f"the {device_name(device)} ran out of memory: {remedy}") from error
     return runner, plan
+
+
+def plan_memory(setup: Setup, weight_bytes: int, room: Headroom) -> MemoryPlan:
+    items = setup.dtype.itemsize, cache_dtype(setup).itemsize
+    sizes = Footprint(weight_bytes, *items, rank_bytes(setup), len(projections(setup.checkpoint)))
+    return MemoryPlan.make(cache_groups(setup), setup.limits, setup.options, sizes, room)
+
+
+def _check_speculation(setup: Setup) -> None:
+    speculation = setup.options.speculative_config
+    recurrent = any(isinstance(spec, RecurrentState) for spec in setup.checkpoint.config.cache_specs)
+    if recurrent and speculation and speculation.decoding_type == "Lookahead":
+        raise InputError(
+            "runtime.speculative_config: Lookahead's guesses branch, which this model's recurrent layers "
+            "can't follow; use decoding_type: NGram"
+        )
 
 
 def _runner_type(device: torch.device) -> type[Runner]:

@@ -1,4 +1,4 @@
-"""Greedy choice, temperature, top-k, top-p and min-p in one kernel, with no sort."""
+"""Greedy choice, temperature, top-k, top-p and min-p in one kernel, with no sort; and the penalties."""
 
 import torch
 import triton
@@ -7,6 +7,7 @@ import triton.language as tl
 from llmctl.runtime.kernels.common import await_inputs, chained
 
 INF = tl.constexpr(float("inf"))
+NAN_BITS = tl.constexpr(0x7FC00000)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -58,17 +59,20 @@ def sample_kernel(draws, logits, settings, VOCAB: tl.constexpr, LANES: tl.conste
     """One program a row. Each filter is a floor under the logits; Gumbel noise then picks among the rest."""
     row = logits + tl.program_id(0).to(tl.int64) * VOCAB
     settings += tl.program_id(0) * 8
-    temperature = tl.load(settings).to(tl.float32, bitcast=True)
     lanes = tl.arange(0, LANES)
     await_inputs(CHAINED)
+    temperature = tl.load(settings).to(tl.float32, bitcast=True)
 
     best, best_ids = tl.full([LANES], -INF, tl.float32), lanes
     for start in tl.range(0, VOCAB, LANES, num_stages=4):
         x = _load(row, start + lanes, VOCAB)
-        best, best_ids = tl.maximum(best, x), tl.where(x > best, start + lanes, best_ids)
+        best_ids = tl.where(x > best, start + lanes, best_ids)
+        best = tl.maximum(best, x, propagate_nan=tl.PropagateNan.ALL)  # This costs no more than ignoring NaN.
 
+    best = tl.where(best < INF, best, INF)
     peak = tl.max(best)
-    if temperature > 0:
+    sound = tl.abs(peak) < INF
+    if sound & (temperature > 0):
         top_p = tl.load(settings + 1).to(tl.float32, bitcast=True)
         min_p = tl.load(settings + 2).to(tl.float32, bitcast=True)
         top_k = tl.load(settings + 3)
@@ -98,13 +102,26 @@ def sample_kernel(draws, logits, settings, VOCAB: tl.constexpr, LANES: tl.conste
             x = tl.where(x >= floor, (x - peak) * sharpness - tl.log2(-tl.log(uniform)), -INF)
             best, best_ids = tl.maximum(best, x), tl.where(x > best, start + lanes, best_ids)
 
-    token = tl.min(tl.where(best == tl.max(best), best_ids, VOCAB - 1))
+    token = tl.where(sound, tl.min(tl.where(best == tl.max(best), best_ids, VOCAB - 1)), 0)
     logprob = tl.zeros([], tl.float32)
-    if tl.load(settings + 7) != 0:
+    if sound & (tl.load(settings + 7) != 0):
         total, _least, _rest = _weigh(row, -INF, peak, LOG2_E, VOCAB, LANES)
         logprob = tl.load(row + token).to(tl.float32) - peak - tl.log(total)
     tl.store(draws + tl.program_id(0) * 2, token)
-    tl.store(draws + tl.program_id(0) * 2 + 1, logprob.to(tl.int32, bitcast=True))
+    failure = tl.where(peak > 0, NAN_BITS, peak.to(tl.int32, bitcast=True))
+    tl.store(draws + tl.program_id(0) * 2 + 1, tl.where(sound, logprob.to(tl.int32, bitcast=True), failure))
+
+
+@triton.jit
+def penalize_kernel(scores, counts, slots, penalties, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Reads a row's counts, and touches only the scores of the few tokens that have been seen."""
+    row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    uses = tl.load(counts + tl.load(slots + row) * VOCAB + ids, ids < VOCAB, other=0).to(tl.float32)
+    own = penalties + 3 * row
+    repetition, presence, frequency = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    x = tl.load(scores + row * VOCAB + ids, uses != 0, other=0.0)
+    x = tl.where(x > 0, x / repetition, x * repetition) - tl.where(uses > 0, presence + frequency * uses, 0.0)
+    tl.store(scores + row * VOCAB + ids, x, uses != 0)
 
 
 def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
@@ -114,3 +131,13 @@ def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     lanes = min(4096, triton.next_power_of_2(vocab))
     sample_kernel[(rows,)](draws, logits, settings, vocab, lanes, num_warps=16, **chained(logits.device))
     return draws
+
+
+def penalize(
+    scores: torch.Tensor, counts: torch.Tensor, slots: torch.Tensor, penalties: torch.Tensor
+) -> None:
+    """See `llmctl.runtime.executor.sampler.penalize`."""
+    rows, vocab = scores.shape
+    penalize_kernel[(rows, triton.cdiv(vocab, 4096))](
+        scores, counts, slots, penalties, vocab, 4096, num_warps=8
+    )

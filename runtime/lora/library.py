@@ -24,7 +24,8 @@ class AdapterLibrary:
         """Also holds those that only unfinished requests keep."""
         self._folders: dict[str | int, Path] = {}
         """Where each name and id was last found, for requests that give no path."""
-        self.num_reads = 0
+        self._capacity = options.num_host_module_layer * options.max_adapter_size or options.host_cache_size
+        self._load = self.num_reads = 0
         if options.lora_prefetch_dir:
             self._prefetch(expand_path(options.lora_prefetch_dir))
 
@@ -43,6 +44,7 @@ class AdapterLibrary:
     def clear(self) -> None:
         with self._lock:
             self._recent.clear()
+            self._load = 0
 
     def _fetch(self, folder: Path) -> Adapter:
         files = [(folder / name).stat() for name in (CONFIG, WEIGHTS) if (folder / name).is_file()]
@@ -50,18 +52,16 @@ class AdapterLibrary:
         if (adapter := self._alive.get(key)) is None:
             adapter = self._alive[key] = read_adapter(PeftConfig.read(folder), self._checkpoint)
             self.num_reads += 1
+        self._load += 0 if key in self._recent else self._size(adapter)
         self._recent[key] = adapter
         self._recent.move_to_end(key)
-        while self._is_overfull():
-            self._recent.popitem(last=False)
+        while self._load > self._capacity:
+            self._load -= self._size(self._recent.popitem(last=False)[1])
         return adapter
 
-    def _is_overfull(self) -> bool:
-        options, kept = self._options, self._recent.values()
-        if not options.num_host_module_layer:
-            return sum(adapter.nbytes for adapter in kept) > options.host_cache_size
-        ranks = sum(adapter.rank * len(adapter.factors) for adapter in kept)
-        return ranks > options.num_host_module_layer * options.max_adapter_size
+    def _size(self, adapter: Adapter) -> int:
+        """In the unit of `_capacity`: ranks of projections if the options count those, else bytes."""
+        return adapter.rank * len(adapter.factors) if self._options.num_host_module_layer else adapter.nbytes
 
     def _prefetch(self, parent: Path) -> None:
         folders = sorted(config.parent.absolute() for config in parent.glob(f"*/{CONFIG}"))

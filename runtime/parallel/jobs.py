@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.executor.runner import Launch, Runner
+from llmctl.runtime.executor.results import Sampled
+from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host.team import Team
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.parallel import group
@@ -16,8 +17,9 @@ from llmctl.runtime.parallel.follower import Follower
 from llmctl.runtime.parallel.leader import Leader
 from llmctl.runtime.parallel.link import Kind
 from llmctl.runtime.parallel.messages import Job, pack, unpack
-from llmctl.runtime.parallel.steps import StepCodec
+from llmctl.runtime.parallel.steps import StepCodec, pack_plan, unpack_plan
 from llmctl.runtime.scheduler.memory_plan import MemoryPlan
+from llmctl.runtime.scheduler.sample_plan import SamplePlan
 from llmctl.runtime.scheduler.step import Step
 
 Loader = Callable[[Job, Team], Runner]
@@ -41,7 +43,7 @@ def lead(
 class LeadingRunner(Runner):
     """Sends each step to the other ranks and then launches it here. No answer is awaited.
 
-    All ranks gather the same logits, and a draw depends on nothing else but the step. So each already
+    All ranks gather the same logits, and a draw depends on nothing else but the orders. So each already
     holds the tokens that the next step names by their rows, and steps overlap as they do on one device.
     """
 
@@ -50,11 +52,21 @@ class LeadingRunner(Runner):
         self._runner, self._leader, self._owned = runner, leader, owned
         self._codec = StepCodec(runner.setup.limits)
 
-    def launch(self, step: Step) -> Launch:
+    def forward(self, step: Step) -> None:
         with self._leader.together(), _own_cores(self.setup):
             self._leader.send(Kind.STEP, self._codec.pack(step))
-            launch = self._runner.launch(step)
-        return replace(launch, wait=self._leader.together()(launch.wait))
+            self._runner.forward(step)
+
+    def logits(self) -> torch.Tensor:
+        with self._leader.together():
+            logits = self._runner.logits()
+        return logits
+
+    def sample(self, plan: SamplePlan) -> Sampled:
+        with self._leader.together(), _own_cores(self.setup):
+            self._leader.send(Kind.STEP, pack_plan(plan))
+            sampled = self._runner.sample(plan)
+        return replace(sampled, wait=self._leader.together()(sampled.wait))
 
     def close(self) -> None:
         leader = self._leader
@@ -83,10 +95,12 @@ def serve(follower: Follower, load: Loader) -> None:
 def _follow(follower: Follower, runner: Runner) -> None:
     codec, earlier = StepCodec(runner.setup.limits), None
     while order := follower.receive():
-        launch = runner.launch(codec.unpack(order))
+        runner.forward(codec.unpack(order))
         if earlier:  # A runner has buffers for two steps in flight.
             earlier.wait()
-        earlier = launch
+        if not (order := follower.receive()):
+            return
+        earlier = runner.sample(unpack_plan(order))
 
 
 @contextlib.contextmanager

@@ -1,27 +1,14 @@
 """Messages between rank 0 and another rank, over a socket that also tells each when the other is gone."""
 
 import contextlib
-import dataclasses
 import enum
-import io
-import pickle
 import socket
 import struct
-import sys
 import threading
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    import torch
 
 HEADER = struct.Struct("!BQ")
 SECONDS_OF_SILENCE = 10
 """After which a machine that no longer answers is taken for dead."""
-PLAIN_TYPES = {
-    "builtins": ("range", "slice"),
-    "numpy": ("dtype", "ndarray", "_frombuffer", "_reconstruct", "scalar"),
-    "pathlib": ("Path", "PosixPath"),
-}
 
 
 class Kind(enum.IntEnum):
@@ -55,44 +42,6 @@ class Link:
             self._file.close()
             self._socket.close()
         return None
-
-
-def encode(value: Any) -> bytes:
-    pickler = pickle.Pickler(file := io.BytesIO(), protocol=5)
-    if torch := sys.modules.get("torch"):  # A tensor's own way to be pickled nests another pickle.
-        pickler.dispatch_table = {torch.Tensor: _take_apart}
-    pickler.dump(value)
-    return file.getvalue()
-
-
-def decode(payload: bytes) -> Any:
-    return _DataOnly(io.BytesIO(payload)).load()
-
-
-def _take_apart(tensor: "torch.Tensor") -> tuple[Any, ...]:
-    import torch
-
-    data = tensor.reshape(-1).contiguous().view(torch.uint8).numpy()
-    return _tensor, (data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
-
-
-def _tensor(data: Any, dtype: str, shape: tuple[int, ...]) -> "torch.Tensor":
-    import torch
-
-    return torch.from_numpy(data).view(getattr(torch, dtype)).view(shape)
-
-
-class _DataOnly(pickle.Unpickler):
-    """Builds only plain values, arrays, tensors and the runtime's own records."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name in PLAIN_TYPES.get(module.partition(".")[0], ()) or (module, name) == (__name__, "_tensor"):
-            return super().find_class(module, name)
-        if module.startswith("llmctl.runtime.") and "." not in name:
-            found = super().find_class(module, name)
-            if isinstance(found, type) and (dataclasses.is_dataclass(found) or issubclass(found, tuple)):
-                return found
-        raise pickle.UnpicklingError(f"{module}.{name} is not plain data, so ranks can't exchange it")
 
 
 def _tune(connection: socket.socket) -> None:

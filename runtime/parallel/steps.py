@@ -1,13 +1,24 @@
-"""A step as bytes. Of the block tables, which are large and change little, only the changes travel."""
+"""A step and its sampling as bytes. Of the block tables, which are large, only the changes travel."""
 
-from dataclasses import fields
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from llmctl.runtime.checkpoint.limits import Limits
-from llmctl.runtime.executor.sampler import SETTINGS
-from llmctl.runtime.parallel.link import decode, encode
+from llmctl.runtime.executor import wire
+from llmctl.runtime.lora.adapter import Adapter
+from llmctl.runtime.scheduler.sample_plan import SamplePlan
+from llmctl.runtime.scheduler.sampling import SETTINGS
 from llmctl.runtime.scheduler.step import Step
+
+
+class _Forward(msgspec.Struct, array_like=True):
+    step: Step
+    """With the changed entries in place of its tables, and only its own sequences' settings."""
+    tables_shape: tuple[int, int, int]
+    changed: np.ndarray
+    loads: list[tuple[Adapter, np.ndarray]]
 
 
 class StepCodec:
@@ -23,25 +34,35 @@ class StepCodec:
             self._known(step.tables.shape),
             self._limits.blocks_for((step.starts + step.counts).max()),
         )
-        groups, rows, columns = np.nonzero(step.tables[:, step.seats, :width] != known[:, step.seats, :width])
-        places = np.ravel_multi_index((groups, step.seats[rows], columns), known.shape)
-        blocks = step.tables.take(places)
-        known.put(places, blocks)
-        values = {field.name: getattr(step, field.name) for field in fields(step)}
-        values["tables"] = known.shape, places, blocks
-        values["settings"] = len(step.settings), step.settings[step.seats].tobytes()
-        values["reads_logits"] = False  # Only rank 0 does, and a runner waits for logits that are read.
-        return encode(values)
+        groups, rows, columns = np.nonzero(step.tables[:, step.slots, :width] != known[:, step.slots, :width])
+        changed = np.ravel_multi_index((groups, step.slots[rows], columns), known.shape)
+        blocks = step.tables.take(changed)
+        known.put(changed, blocks)
+        adapters = step.adapters and replace(step.adapters, loads=[])
+        slim = replace(
+            step, tables=blocks, settings=step.settings[step.slots].view(np.int32), adapters=adapters
+        )
+        return wire.encode(_Forward(slim, known.shape, changed, step.adapters.loads if step.adapters else []))
 
     def unpack(self, payload: bytes) -> Step:
-        values = decode(payload)
-        (shape, places, blocks), (num_seats, used) = values["tables"], values["settings"]
-        tables, settings = self._known(shape), np.zeros(num_seats, SETTINGS)
-        tables.put(places, blocks)
-        settings[values["seats"]] = np.frombuffer(used, SETTINGS)
-        return Step(**values | {"tables": tables, "settings": settings})
+        message: _Forward = wire.decode(payload, _Forward)
+        step, tables = message.step, self._known(message.tables_shape)
+        tables.put(message.changed, step.tables)
+        settings = np.zeros(self._limits.max_batch_size, SETTINGS)
+        settings[step.slots] = step.settings.view(SETTINGS)
+        adapters = step.adapters and replace(step.adapters, loads=message.loads)
+        return replace(step, tables=tables, settings=settings, adapters=adapters)
 
     def _known(self, shape: tuple[int, ...]) -> np.ndarray:
         if self._tables.shape != shape:
             self._tables = np.zeros(shape, np.int32)
         return self._tables
+
+
+def pack_plan(plan: SamplePlan) -> bytes:
+    """The other ranks need the same draws, but no log-probabilities."""
+    return wire.encode(SamplePlan([replace(rows, top=0) for rows in plan.edited]))
+
+
+def unpack_plan(payload: bytes) -> SamplePlan:
+    return wire.decode(payload, SamplePlan)

@@ -3,13 +3,13 @@
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.runtime.host.integers import cdiv
-from llmctl.runtime.lora.adapter import Adapter
 
 COLUMN_STEP = 64
 """The kernels read the table of columns in tiles of at most this many."""
@@ -18,6 +18,16 @@ COLUMN_STEP = 64
 DEFAULT_SHARE = 0.02
 MOST_ADAPTERS = 256
 """Of the highest rank. A small model's share of the memory would hold thousands."""
+
+
+class PagedAdapter(Protocol):
+    """All that scheduling needs to know of an adapter."""
+
+    @property
+    def digest(self) -> bytes: ...
+
+    @property
+    def rank(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class AdapterPlan:
 
 def max_columns(options: RuntimeConfig) -> int:
     """The most ranks that one step's adapters have together."""
-    return -(-options.loras_a_step * options.peft_cache.max_adapter_size // COLUMN_STEP) * COLUMN_STEP
+    return cdiv(options.loras_a_step * options.peft_cache.max_adapter_size, COLUMN_STEP) * COLUMN_STEP
 
 
 @dataclass(slots=True)
@@ -56,7 +66,7 @@ class StepAdapters:
     """Each sequence's adapter, numbered from 1. 0 is none."""
     columns: np.ndarray
     """`[columns, 2]`: each one's row in the pool, and its adapter's number."""
-    loads: list[tuple[Adapter, np.ndarray]]
+    loads: list[tuple[Any, np.ndarray]]
     """Adapters to copy into these rows first, in order."""
 
     @classmethod
@@ -74,10 +84,10 @@ class AdapterPages:
         self._resident: OrderedDict[bytes, np.ndarray] = OrderedDict()
         """Each adapter's rows, the least recently used first."""
         self._users: Counter[bytes] = Counter()
-        self._loads: list[tuple[Adapter, np.ndarray]] = []
+        self._loads: list[tuple[Any, np.ndarray]] = []
         self.num_loads = 0
 
-    def require_fit(self, adapter: Adapter) -> None:
+    def require_fit(self, adapter: PagedAdapter) -> None:
         if adapter.rank > self._options.max_adapter_size:
             raise InputError(
                 f"the adapter has rank {adapter.rank}, but runtime.peft_cache_config.max_adapter_size is "
@@ -92,14 +102,14 @@ class AdapterPages:
                 f"{self._num_pages * self._size} ranks; raise runtime.peft_cache_config.{key}"
             )
 
-    def has_room(self, adapter: Adapter) -> bool:
+    def has_room(self, adapter: PagedAdapter) -> bool:
         """Whether a sequence with this adapter can join those that run."""
         if adapter.digest in self._users:
             return True
         held = sum(self._pages(len(self._resident[digest])) for digest in self._users)
         return len(self._users) < self._most and held + self._pages(adapter.rank) <= self._num_pages
 
-    def acquire(self, adapter: Adapter) -> None:
+    def acquire(self, adapter: PagedAdapter) -> None:
         self._users[adapter.digest] += 1
         if adapter.digest in self._resident:
             return
@@ -113,7 +123,7 @@ class AdapterPages:
         self._loads.append((adapter, rows))
         self.num_loads += 1
 
-    def release(self, adapter: Adapter) -> None:
+    def release(self, adapter: PagedAdapter) -> None:
         self._users[adapter.digest] -= 1
         if not self._users[adapter.digest]:
             del self._users[adapter.digest]
@@ -123,7 +133,7 @@ class AdapterPages:
     def in_use(self) -> bool:
         return bool(self._users)
 
-    def describe(self, adapters: Sequence[Adapter | None]) -> StepAdapters | None:
+    def describe(self, adapters: Sequence[PagedAdapter | None]) -> StepAdapters | None:
         """For a step whose sequences have these adapters. Loads wait for a step that has any."""
         numbers: dict[bytes, int] = {}
         owners = [numbers.setdefault(each.digest, len(numbers) + 1) if each else 0 for each in adapters]
@@ -135,4 +145,4 @@ class AdapterPages:
         return StepAdapters(np.array(owners), columns, loads)
 
     def _pages(self, rank: int) -> int:
-        return -(-rank // self._size)
+        return cdiv(rank, self._size)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from llmctl.runtime.scheduler.prefix_index import Entry, PrefixIndex, Shelf
+from llmctl.runtime.scheduler.prefix_index import Entry, EvictionQueue, PrefixIndex
 
 PADDING_BLOCK = 0
 """Never handed out. Padding rows and draft tokens write here, and tables name it for blocks not held."""
@@ -30,12 +30,12 @@ class BlockPool:
         self._group, self._min_offload_priority = group, min_offload_priority
         self._empty = list(range(num_blocks - 1, PADDING_BLOCK, -1))
         self._empty_on_host = list(range(num_host_blocks))
-        self._shelf, self._host_shelf = Shelf(), Shelf()
+        self._idle, self._idle_on_host = EvictionQueue(), EvictionQueue()
         self._entry_of: dict[int, Entry] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._empty) + len(self._shelf)
+        return len(self._empty) + len(self._idle)
 
     def allocate(self) -> int:
         block = self._empty.pop() if self._empty else self._evict()
@@ -53,9 +53,9 @@ class BlockPool:
 
     def hold(self, entries: list[Entry]) -> None:
         """Hold these entries' blocks, bringing them to the device."""
-        for entry in entries:  # All are taken off the shelves first, so that none evicts another.
+        for entry in entries:  # All leave the eviction queues first, so that none evicts another.
             if not self.is_held(entry):
-                (self._host_shelf if entry.on_host else self._shelf).remove(entry)
+                (self._idle_on_host if entry.on_host else self._idle).remove(entry)
             if not entry.on_host:
                 self.holders[entry.block] += 1
         for entry in entries:
@@ -84,9 +84,14 @@ class BlockPool:
         self.holders[block] -= 1
         if self.holders[block] == 0:
             if entry := self._entry_of.get(block):
-                self._shelf.add(entry)
+                self._idle.add(entry)
             else:
                 self._empty.append(block)
+
+    def discard(self, entry: Entry) -> None:
+        """Free an entry's block, unless it is in use, on the host or gone already."""
+        if self._entry_of.get(entry.block) is entry and not self.is_held(entry):
+            self.release(self.take_over(entry))
 
     def forget(self) -> None:
         """Make no block findable."""
@@ -94,19 +99,19 @@ class BlockPool:
             self.index.remove(entry)
             if not self.is_held(entry):
                 (self._empty_on_host if entry.on_host else self._empty).append(entry.block)
-        self._shelf, self._host_shelf, self._entry_of = Shelf(), Shelf(), {}
+        self._idle, self._idle_on_host, self._entry_of = EvictionQueue(), EvictionQueue(), {}
 
     def _evict(self) -> int:
-        entry = self._shelf.pop()
+        entry = self._idle.pop()
         block = entry.block
         del self._entry_of[block]
-        if entry.priority >= self._min_offload_priority and (self._empty_on_host or self._host_shelf):
+        if entry.priority >= self._min_offload_priority and (self._empty_on_host or self._idle_on_host):
             if not self._empty_on_host:
-                oldest = self._host_shelf.pop()
+                oldest = self._idle_on_host.pop()
                 self.index.remove(oldest)
                 self._empty_on_host.append(oldest.block)
             self.index.move(entry, self._empty_on_host.pop(), on_host=True)
-            self._host_shelf.add(entry)
+            self._idle_on_host.add(entry)
             self.transfers.append(Transfer(self._group, block, entry.block, to_host=True))
         else:
             self.index.remove(entry)

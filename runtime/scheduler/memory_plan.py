@@ -1,14 +1,15 @@
-"""The memory plan: how large the cache can and need be."""
+"""The memory plan: how large the KV cache, with its recurrent states, can and need be."""
 
 from dataclasses import dataclass
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.executor.cache_tensors import cache_dtype
-from llmctl.runtime.lora.adapter import projections
-from llmctl.runtime.lora.pool import rank_bytes
-from llmctl.runtime.models.setup import Setup
+from llmctl.recipes.runtime_options import RuntimeConfig
+from llmctl.runtime.checkpoint.cache_specs import CacheSpec, PagedKV, RecurrentState
+from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.scheduler.adapter_pages import AdapterPlan
-from llmctl.runtime.scheduler.windows import Window, model_groups
+
+SNAPSHOTS_A_SEQUENCE = 2
+"""Of a recurrent state: one near its prompt's end, and one near its output's."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,24 @@ class Headroom:
 
 
 @dataclass(frozen=True)
-class GroupPlan:
-    """The blocks of the layers that share a window."""
+class Footprint:
+    """The sizes that follow from a model and its types, in bytes."""
 
-    window: Window
+    weights: int
+    activation_item: int
+    kv_item: int
+    adapter_rank: int
+    """One rank of an adapter on every projection."""
+    num_projections: int
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    """The blocks of the layers that share a spec. A block of recurrent layers is one sequence's state."""
+
+    spec: CacheSpec
     layers: list[int]
-    bytes_per_token: int
+    block_bytes: int
     num_blocks: int
     """Includes the padding block."""
     num_host_blocks: int = 0
@@ -50,44 +63,62 @@ class MemoryPlan:
     tokens_per_block: int
     groups: list[GroupPlan]
     bound: str
-    """What kept the cache from being larger."""
+    """What kept the KV cache from being larger."""
     adapters: AdapterPlan
 
     @classmethod
-    def make(cls, setup: Setup, weight_bytes: int, room: Headroom) -> "MemoryPlan":
-        """Each group gets the same share of what the limits could use of it."""
-        config, limits, options = setup.checkpoint.config, setup.limits, setup.options.kv_cache_config
-        groups = model_groups(config, options, limits)
-        a_layer = 2 * config.num_kv_heads * config.head_dim * cache_dtype(setup).itemsize
-        block_bytes = [len(layers) * a_layer * limits.tokens_per_block for layers in groups.values()]
-        usable = [_usable_blocks(window, setup) for window in groups]
-        bound = "max_batch_size x max_seq_len"
-        if options.max_tokens and (asked := limits.blocks_for(options.max_tokens)) < max(usable):
-            usable, bound = [min(count, asked) for count in usable], "max_tokens"
-        usable_bytes = sum(count * size for count, size in zip(usable, block_bytes, strict=True))
-        adapters = AdapterPlan.make(
-            setup.options, rank_bytes(setup), len(projections(setup.checkpoint)), room.free_bytes
-        )
-        budget = int((room.free_bytes - adapters.reserved_bytes) * options.free_gpu_memory_fraction) - sum(
-            block_bytes
-        )
-        blocks = usable
-        if budget < usable_bytes:
-            blocks, bound = [count * budget // usable_bytes for count in usable], "free_gpu_memory_fraction"
-        if min(blocks) < 1:
+    def make(
+        cls,
+        groups: dict[CacheSpec, list[int]],
+        limits: Limits,
+        runtime: RuntimeConfig,
+        sizes: Footprint,
+        room: Headroom,
+    ) -> "MemoryPlan":
+        """Recurrent states and attention layers are each sure of half the memory, and take what the other
+        leaves. Within its kind, each group gets the same share of what the limits could use of it."""
+        options, bound = runtime.kv_cache_config, "max_batch_size x max_seq_len"
+        block_bytes = {
+            spec: len(layers) * _block_bytes(spec, limits, sizes) for spec, layers in groups.items()
+        }
+        paged = {spec: _usable_blocks(spec, limits) for spec in groups if isinstance(spec, PagedKV)}
+        if options.max_tokens and (asked := limits.blocks_for(options.max_tokens)) < max(
+            paged.values(), default=0
+        ):
+            paged, bound = {spec: min(count, asked) for spec, count in paged.items()}, "max_tokens"
+        slots = limits.max_batch_size * (1 + SNAPSHOTS_A_SEQUENCE * options.enable_block_reuse)
+        states = {spec: slots for spec in groups if isinstance(spec, RecurrentState)}
+
+        def total(blocks: dict) -> int:
+            return sum(count * block_bytes[spec] for spec, count in blocks.items())
+
+        def within(budget: int, blocks: dict) -> dict:
+            wanted = total(blocks)
+            return {spec: count * min(budget, wanted) // wanted for spec, count in blocks.items()}
+
+        adapters = AdapterPlan.make(runtime, sizes.adapter_rank, sizes.num_projections, room.free_bytes)
+        budget = int((room.free_bytes - adapters.reserved_bytes) * options.free_gpu_memory_fraction)
+        budget -= sum(block_bytes.values())  # The padding blocks.
+        if budget < total(paged) + total(states):
+            bound = "free_gpu_memory_fraction"
+        blocks = within(max(budget // 2, budget - total(paged)), states)
+        blocks |= within(budget - total(blocks), paged)
+        if min(blocks.values()) < 1:
             raise InputError(
-                f"no memory is left for the cache after {_size(weight_bytes)} of weights and "
+                f"no memory is left for the KV cache after {_size(sizes.weights)} of weights and "
                 f"{_size(room.activation_bytes)} of activations; lower runtime.max_num_tokens or "
                 "runtime.max_batch_size, or raise runtime.kv_cache_config.free_gpu_memory_fraction"
             )
-        host_blocks = (options.host_cache_size or 0) // sum(block_bytes) if options.onboard_blocks else 0
+        kinds = [dict.fromkeys(kind, 1) for kind in (paged, states) if kind]
+        host_bytes = (options.host_cache_size or 0) // len(kinds) if options.onboard_blocks else 0
+        on_host = {spec: host_bytes // total(kind) for kind in kinds for spec in kind}
         plans = [
-            GroupPlan(window, layers, len(layers) * a_layer, count + 1, host_blocks)
-            for (window, layers), count in zip(groups.items(), blocks, strict=True)
+            GroupPlan(spec, groups[spec], block_bytes[spec], blocks[spec] + 1, on_host[spec])
+            for spec in groups
         ]
         return cls(
             room.total_bytes,
-            weight_bytes,
+            sizes.weights,
             room.activation_bytes,
             limits.tokens_per_block,
             plans,
@@ -97,33 +128,62 @@ class MemoryPlan:
 
     @property
     def cache_tokens(self) -> int:
-        """The tokens that the largest group holds."""
-        return (max(group.num_blocks for group in self.groups) - 1) * self.tokens_per_block
+        """The tokens that the largest group of attention layers holds."""
+        counts = [group.num_blocks - 1 for group in self.groups if isinstance(group.spec, PagedKV)]
+        return max(counts, default=0) * self.tokens_per_block
 
     @property
     def cache_bytes(self) -> int:
-        return sum(group.num_blocks * group.bytes_per_token for group in self.groups) * self.tokens_per_block
+        return sum(group.num_blocks * group.block_bytes for group in self.groups)
+
+    @property
+    def capacity(self) -> str:
+        """What it holds, in words."""
+        states = [group.num_blocks - 1 for group in self.groups if isinstance(group.spec, RecurrentState)]
+        parts = [f"{self.cache_tokens}"] * bool(self.cache_tokens)
+        return " and ".join(parts + ([f"the recurrent states of {min(states)} sequences"] if states else []))
 
     def __str__(self) -> str:
         size, ranks = self.adapters.reserved_bytes, self.adapters.num_ranks
         adapters = f"adapters {_size(size)} for {ranks:,} ranks, " if size else ""
         return (
             f"weights {_size(self.weight_bytes)}, activations {_size(self.activation_bytes)}, {adapters}"
-            f"cache {_size(self.cache_bytes)} of {_size(self.device_bytes)} (bound by {self.bound}): "
+            f"KV cache {_size(self.cache_bytes)} of {_size(self.device_bytes)} (bound by {self.bound}): "
         ) + "; ".join(map(self._describe, self.groups))
 
     def _describe(self, group: GroupPlan) -> str:
-        text = f"{group.num_blocks:,} blocks of {self.tokens_per_block} tokens"
-        text += f", and {group.num_host_blocks:,} on the host," if group.num_host_blocks else ""
-        text += f" at {_size(group.bytes_per_token)} a token for {len(group.layers)} layers"
-        return text + (f" with a window of {group.window.size}" if group.window.size else "")
+        on_host = f", and {group.num_host_blocks:,} on the host," if group.num_host_blocks else ""
+        count, size, layers = (
+            f"{group.num_blocks:,}",
+            self.tokens_per_block,
+            f"for {len(group.layers)} layers",
+        )
+        if isinstance(group.spec, RecurrentState):
+            return f"{count} recurrent states{on_host} at {_size(group.block_bytes)} a sequence {layers}"
+        window = f" with a window of {group.spec.window}" if group.spec.window else ""
+        a_token = _size(group.block_bytes / size)
+        return f"{count} blocks of {size} tokens{on_host} at {a_token} a token {layers}{window}"
 
 
-def _usable_blocks(window: Window, setup: Setup) -> int:
-    """What a full batch may be promised. Behind a window that is, for each sequence, a window in hand too."""
-    limits = setup.limits
-    whole, steady = (each.most_blocks(limits.max_seq_len, 1, limits) for each in (Window(), window))
-    prefilling = window.most_blocks(limits.max_seq_len, limits.max_num_tokens, limits)
+def most_blocks(spec: PagedKV, length: int, chunk: int, limits: Limits) -> int:
+    """The most that a sequence holds at once on its way to `length`, at `chunk` tokens a step."""
+    blocks = limits.blocks_for(length)
+    if not spec.window:
+        return blocks
+    # The window straddles one more block, and a decode frees blocks only when it takes one.
+    return min(blocks, limits.blocks_for(spec.sinks) + limits.blocks_for(spec.window + chunk) + 2)
+
+
+def _block_bytes(spec: CacheSpec, limits: Limits, sizes: Footprint) -> int:
+    if isinstance(spec, PagedKV):
+        return spec.bytes_per_token(sizes.kv_item) * limits.tokens_per_block
+    return spec.bytes_per_sequence(sizes.activation_item)
+
+
+def _usable_blocks(spec: PagedKV, limits: Limits) -> int:
+    """What a full batch may have reserved. Behind a window that is, for each sequence, a spare window too."""
+    whole, steady = limits.blocks_for(limits.max_seq_len), most_blocks(spec, limits.max_seq_len, 1, limits)
+    prefilling = most_blocks(spec, limits.max_seq_len, limits.max_num_tokens, limits)
     return limits.max_batch_size * min(whole, 2 * steady) + (2 * prefilling if steady < whole else 0)
 
 

@@ -11,7 +11,7 @@ from llmctl.runtime.scheduler.sequence import Sequence
 
 class Capacity(NamedTuple):
     horizon: Callable[[Sequence], int]
-    """The length up to which a running sequence is promised cache blocks."""
+    """The length up to which blocks are reserved for a running sequence."""
     preempts: bool = False
     in_waves: bool = False
     """Admit only into an empty batch, and then all who fit."""
@@ -22,8 +22,10 @@ def _whole(sequence: Sequence) -> int:
 
 
 def _next_token(sequence: Sequence) -> int:
-    """Beams are never preempted, so they keep their whole promise."""
-    return sequence.max_len if sequence.search else min(len(sequence.tokens) + 1, sequence.max_len)
+    """Beams are never preempted, so all their blocks stay reserved."""
+    return (
+        min(len(sequence.tokens) + 1, sequence.max_len) if sequence.beam_group is None else sequence.max_len
+    )
 
 
 CAPACITY_POLICIES = {
@@ -50,7 +52,7 @@ class BatchTuner:
     """Lowers the limits to suit the recent requests' mean lengths."""
 
     ROW_TILE = 128
-    """Products work in tiles of this many rows, so a few rows more cost a whole tile."""
+    """GEMMs work in tiles of this many rows, so a few rows more cost a whole tile."""
 
     def __init__(self, options: DynamicBatchConfig, limits: Limits, cache_tokens: int) -> None:
         self.max_batch_size, self.max_num_tokens = limits.max_batch_size, limits.max_num_tokens

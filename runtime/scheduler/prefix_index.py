@@ -1,4 +1,4 @@
-"""What the cache's blocks hold: found by prefix, ranked for eviction, and reported as events."""
+"""What the KV cache's blocks hold: found by prefix, ranked for eviction, and reported as events."""
 
 from array import array
 from collections import OrderedDict, deque
@@ -25,7 +25,7 @@ class Entry:
     on_host: bool = False
 
 
-class Shelf:
+class EvictionQueue:
     """Entries that nobody holds. The lowest priority goes first, and within it the least recently used."""
 
     def __init__(self) -> None:

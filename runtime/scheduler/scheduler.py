@@ -4,14 +4,14 @@ from collections import deque
 
 import numpy as np
 
-from llmctl.runtime.executor.penalties import logit_edits
-from llmctl.runtime.executor.sampler import SETTINGS, settings_for
-from llmctl.runtime.models.setup import Setup
+from llmctl.recipes.runtime_options import RuntimeConfig
+from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.scheduler.adapter_pages import AdapterPages
-from llmctl.runtime.scheduler.block_manager import BlockManager
+from llmctl.runtime.scheduler.cache_manager import CacheManager
 from llmctl.runtime.scheduler.drafting import Draft
 from llmctl.runtime.scheduler.memory_plan import MemoryPlan
 from llmctl.runtime.scheduler.policies import CAPACITY_POLICIES, CHUNKING_POLICIES, BatchTuner
+from llmctl.runtime.scheduler.sampling import SETTINGS
 from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.scheduler.step import Step
 
@@ -25,46 +25,47 @@ class Scheduler:
     depends on the batch alone: only the head of the queue is looked at.
     """
 
-    def __init__(self, setup: Setup, plan: MemoryPlan) -> None:
-        options, policies = setup.options, setup.options.scheduler_config
-        self._limits, self._vocab_size = setup.limits, setup.checkpoint.config.vocab_size
-        self._chunked = options.enable_chunked_prefill
+    def __init__(self, limits: Limits, options: RuntimeConfig, plan: MemoryPlan) -> None:
+        policies = options.scheduler_config
+        self._limits, self._chunked = limits, options.enable_chunked_prefill
         self._capacity = CAPACITY_POLICIES[policies.capacity_scheduler_policy]
         self._chunking = CHUNKING_POLICIES[
             policies.context_chunking_policy if self._chunked else "FIRST_COME_FIRST_SERVED"
         ]
-        self._settings = np.zeros(setup.limits.max_batch_size, SETTINGS)
-        self._promised: list[int] | None = None
-        self._seats_taken = 0
-        self.tuner = BatchTuner(policies.dynamic_batch_config, setup.limits, plan.cache_tokens)
-        self.blocks = BlockManager(setup.limits, plan, options.kv_cache_config, self._capacity.horizon)
+        self._settings = np.zeros(limits.max_batch_size, SETTINGS)
+        self._reserved: list[int] | None = None
+        self._slots_taken = 0
+        self.tuner = BatchTuner(policies.dynamic_batch_config, limits, plan.cache_tokens)
+        self.cache = CacheManager(limits, plan, options.kv_cache_config, self._capacity.horizon)
         self.adapters = AdapterPages(options, plan.adapters.num_pages)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
-        self.num_steps = self.num_preemptions = 0
+        self.num_preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         self.tuner.observe(len(sequence.tokens), sequence.max_len)
 
-    def remove(self, sequence: Sequence) -> None:
-        """Free a sequence's blocks. A finished one that still waits is dropped when its turn comes."""
+    def finish(self, sequence: Sequence) -> None:
+        """End a sequence, and free its blocks. One that still waits is dropped when its turn comes."""
+        sequence.finished = True
         if sequence in self.running:
             self._leave(sequence)
-            self.blocks.release(sequence)
+            self.cache.release(sequence)
 
     def branch(self, parents: list[Sequence], children: list[tuple[Sequence, Sequence]]) -> None:
         """Replace beams by their continuations, each given with its parent."""
         for parent, child in children:
-            self.blocks.fork(parent, child)
+            self.cache.fork(parent, child)
+        self.cache.replace(parents, [child for _, child in children])
+        for _, child in children:
             self._join(child)
-        self.blocks.replace(parents, [child for _, child in children])
         for parent in parents:
             self._leave(parent)
 
     def schedule(self) -> tuple[Step, list[Sequence]] | None:
         """The next step and its sequences. It counts as computed from here on."""
-        self._promised = None
+        self._reserved = None
         if self._capacity.preempts:
             self._preempt()
         may_admit = not (self._capacity.in_waves and self.running)
@@ -79,64 +80,70 @@ class Scheduler:
             if sequence.scores_prompt:
                 scored.append(row)
             if end == len(sequence.tokens):  # Before that, its draw is no output.
-                sequence.pending, sequence.drawn_in, sequence.decoding = row, self.num_steps, True
+                sequence.num_in_flight, sequence.draw_row = 1, row
             sequences.append(sequence)
             counts.append(count)
         if not sequences:
             return None
-        self.num_steps += 1
-        seats = np.array([sequence.seat for sequence in sequences])
+        slots = np.array([sequence.slot for sequence in sequences])
         starts = np.array([sequence.num_computed for sequence in sequences]) - counts
         step = Step(
-            self.blocks.tables, self._settings, seats, starts, np.array(counts), token_ids, drafts, scored
+            self.cache.tables, self._settings, slots, starts, np.array(counts), token_ids, drafts, scored
         )
-        step.transfers, step.edits = self.blocks.end_step(), logit_edits(sequences, self._vocab_size)
+        step.transfers = self.cache.end_step()
         if self.adapters.in_use:
             step.adapters = self.adapters.describe([sequence.adapter for sequence in sequences])
-        step.reads_logits = bool(scored) or any(sequence.search for sequence in sequences)
         return step, sequences
+
+    def awaits(self, step: Step, sequences: list[Sequence]) -> bool:
+        """Whether a step's tokens must be read before the next is planned: drafts are made from them."""
+        return bool(step.drafts) or any(each.drafter and self._may_draft(each) for each in sequences)
 
     def _join(self, sequence: Sequence) -> None:
         self.running[sequence] = None
-        self._seats_taken += sequence.num_seats
+        self._slots_taken += sequence.num_slots
+        self._settings[sequence.slot] = sequence.sampling.settings(sequence.sampling.seeds[sequence.index])
         if sequence.adapter:
             self.adapters.acquire(sequence.adapter)
 
     def _leave(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self._seats_taken -= sequence.num_seats
+        self._slots_taken -= sequence.num_slots
         if sequence.adapter:
             self.adapters.release(sequence.adapter)
 
     def _preempt(self) -> None:
         """Send the latest arrivals back to the queue, until the others have room for their next token."""
         for victim in reversed(list(self.running)):
-            if len(self.running) == 1 or self.blocks.can_keep(self.blocks.promised(self.running)):
+            if len(self.running) == 1 or self.cache.has_free(self.cache.reserved(self.running)):
                 return
-            if not victim.search:
-                self.remove(victim)
-                victim.decoding = False
+            if victim.beam_group is None:
+                self._leave(victim)
+                self.cache.release(victim)
                 self.waiting.appendleft(victim)
                 self.num_preemptions += 1
 
     def _decodes(self) -> tuple[list[Sequence], list[int], list[Sequence]]:
-        """Schedule the sequences that just need a token. Returns them, their tokens, and the others."""
+        """Schedule the sequences that just need a token. Returns them, their tokens, and the others.
+
+        A token in flight is named by its row. Only the host can say which beams go on, so those sit out the
+        step after each of theirs, while the others run.
+        """
         sequences: list[Sequence] = []
-        token_ids, others = [], []
-        block_size, number = self._limits.tokens_per_block, self.num_steps
+        token_ids, others, block_size = [], [], self._limits.tokens_per_block
         for sequence in self.running:
-            position = sequence.num_computed
-            if not sequence.decoding or sequence.drafter:
+            position, in_flight = sequence.num_computed, sequence.num_in_flight
+            is_beam = sequence.beam_group is not None
+            if position < sequence.prefill_len or (
+                sequence.drafter and not in_flight and (sequence.gap > 1 or self._may_draft(sequence))
+            ):
                 others.append(sequence)
-            elif position + 1 < sequence.max_len:  # Otherwise its last token is already on its way.
-                token_ids.append(sequence.tokens[position] if sequence.pending < 0 else -1 - sequence.pending)
-                if position % block_size == 0 or sequence.search:
-                    self.blocks.extend(sequence, position + 1)
-                sequence.num_computed, sequence.pending, sequence.drawn_in = (
-                    position + 1,
-                    len(sequences),
-                    number,
-                )
+            elif position + 1 < sequence.max_len and not (is_beam and in_flight):
+                token_ids.append(-1 - sequence.draw_row if in_flight else sequence.tokens[position])
+                if position % block_size == 0 or is_beam:
+                    self.cache.extend(sequence, position + 1)
+                sequence.num_computed, sequence.num_in_flight = position + 1, in_flight + 1
+                sequence.draw_row = len(sequences)
                 sequences.append(sequence)
         return sequences, token_ids, others
 
@@ -158,10 +165,13 @@ class Scheduler:
             )
             if count < sequence.gap <= limit and not (self._chunked or sequence.decoding):
                 break
+            for length in sequence.snapshot_at if self._chunked else ():
+                if length > sequence.num_computed:
+                    count = min(count, length - sequence.num_computed)
             if sequence.scores_prompt:
                 count = min(count, logit_rows)
                 logit_rows -= count
-            draft = self._draft(sequence, budget - count, logit_rows) if count == sequence.gap else None
+            draft = self._draft(sequence, min(budget - count, logit_rows)) if count == sequence.gap else None
             drafted = len(draft.tokens) if draft else 0
             budget, logit_rows = budget - count - drafted, logit_rows - drafted
             self._advance(sequence, count)
@@ -169,52 +179,55 @@ class Scheduler:
         return chunks
 
     def _advance(self, sequence: Sequence, count: int) -> None:
-        before = self.blocks.promised([sequence]) if self._promised else []
-        self.blocks.extend(sequence, sequence.num_computed + count)
+        before = self.cache.reserved([sequence]) if self._reserved else []
+        self.cache.extend(sequence, sequence.num_computed + count)
         sequence.num_computed += count
-        self.blocks.publish(sequence, sequence.num_computed - count)
-        if self._promised:  # The blocks that it took are no longer owed.
-            after = self.blocks.promised([sequence])
-            self._promised = [
-                total - a + b for total, a, b in zip(self._promised, before, after, strict=True)
+        self.cache.publish(sequence, sequence.num_computed - count)
+        if self._reserved:  # The blocks that it took are no longer reserved.
+            after = self.cache.reserved([sequence])
+            self._reserved = [
+                total - a + b for total, a, b in zip(self._reserved, before, after, strict=True)
             ]
 
-    def _draft(self, sequence: Sequence, budget: int, logit_rows: int) -> Draft | None:
+    def _may_draft(self, sequence: Sequence) -> bool:
         """Guesses pay only while the batch is small enough that extra rows are nearly free."""
+        assert sequence.drafter
+        rows, length = sequence.drafter.max_rows, len(sequence.tokens) + sequence.num_in_flight
+        return (
+            len(self.running) * rows <= self._limits.max_scored_rows
+            and sequence.decoding
+            and sequence.prompt_len + sequence.sampling.min_tokens
+            <= length
+            <= self._limits.max_seq_len - rows
+        )
+
+    def _draft(self, sequence: Sequence, rows: int) -> Draft | None:
         drafter = sequence.drafter
-        if (
-            not drafter
-            or not sequence.decoding
-            or len(sequence.output.token_ids) < sequence.params.min_tokens
-        ):
-            return None
-        crowded = len(self.running) * drafter.max_rows > self._limits.max_scored_rows
-        at_the_end = len(sequence.tokens) + drafter.max_rows > self._limits.max_seq_len
-        if crowded or at_the_end or drafter.max_drafted > min(budget, logit_rows):
-            return None
-        return drafter.draft(sequence.tokens)
+        if drafter and drafter.max_drafted <= rows and self._may_draft(sequence):
+            return drafter.draft(sequence.tokens)
+        return None
 
     def _admit(self) -> Sequence | None:
-        while self.waiting and self.waiting[0].output.finish_reason:
+        while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
         if not self.waiting:
             return None
-        sequence = self.waiting[0]
-        seats = self.tuner.max_batch_size if self.running else self._limits.max_batch_size
-        if sequence.pending >= 0 or self._seats_taken + sequence.num_seats > seats:
+        sequence, leader = self.waiting[0], self.waiting[0].leader
+        slots = self.tuner.max_batch_size if self.running else self._limits.max_batch_size
+        if sequence.num_in_flight or self._slots_taken + sequence.num_slots > slots:
             return None
-        if sequence.leader in self.running and not sequence.leader.decoding and sequence.leader.gap:
+        if leader and leader in self.running and not leader.decoding:
             return None
         if sequence.adapter and not self.adapters.has_room(sequence.adapter):
             return None
-        promised = self._promised = self._promised or self.blocks.promised(self.running)
+        reserved = self._reserved = self._reserved or self.cache.reserved(self.running)
         # Behind a window, a cached prefix can take more room than computing it does.
-        if not self.blocks.admit(sequence, promised) and (
-            self.running or not self.blocks.admit(sequence, promised, reuse=False)
+        if not self.cache.admit(sequence, reserved) and (
+            self.running or not self.cache.admit(sequence, reserved, reuse=False)
         ):
             return None
+        if sequence.cached_tokens is None:  # Until now, it has shared its request's one copy of the prompt.
+            sequence.cached_tokens, sequence.tokens = sequence.num_computed, sequence.tokens[:]
+        sequence.prefill_len = len(sequence.tokens)
         self._join(self.waiting.popleft())
-        self._settings[sequence.seat] = settings_for(sequence.params, sequence.seed, self._vocab_size)
-        if not sequence.leader and sequence.drawn_in < 0:
-            sequence.request.cached_tokens = sequence.num_computed
         return sequence

@@ -1,53 +1,67 @@
-"""One continuation's progress."""
+"""One continuation's progress through the executor."""
 
 from array import array
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import TYPE_CHECKING
 
-from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput, SamplingParams
-
-if TYPE_CHECKING:
-    from llmctl.runtime.executor.beams import BeamSearch
-    from llmctl.runtime.lora.adapter import Adapter
-    from llmctl.runtime.scheduler.drafting import Drafter
-    from llmctl.runtime.text.detokenizer import Detokenizer
+from llmctl.runtime.scheduler.adapter_pages import PagedAdapter
+from llmctl.runtime.scheduler.drafting import Drafter
+from llmctl.runtime.scheduler.logit_rules import LogitRules
+from llmctl.runtime.scheduler.sampling import Sampling
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    request: RequestOutput
-    output: CompletionOutput
-    params: SamplingParams
+    request_id: int
+    index: int
+    """Among its request's outputs."""
+    sampling: Sampling
     tokens: "array[int]"
-    """The prompt, then each output token that has reached the host."""
+    """The prompt, then each output token that the host has read."""
+    prompt_len: int
     max_len: int
-    stop_ids: frozenset[int] = frozenset()
-    seed: int = 0
-    detokenizer: "Detokenizer | None" = None
-    adapter: "Adapter | None" = None
-
+    rules: LogitRules | None = None
+    adapter: PagedAdapter | None = None
     root: bytes | None = b""
     """What its prefix keys start from. Only sequences with the same root share blocks; None shares none."""
     leader: "Sequence | None" = None
     """The request's first sequence, whose prompt blocks this one waits for."""
-    drafter: "Drafter | None" = None
-    search: "BeamSearch | None" = None
-    num_seats: int = 1
+    drafter: Drafter | None = None
+    beam_group: int | None = None
+    """The id of the search that it is a beam of."""
+    num_slots: int = 1
     """Its own, and those of the beams that it will fork into."""
 
     num_computed: int = 0
-    """Tokens whose keys and values are cached, once the steps launched so far have run."""
-    decoding: bool = False
-    """Whether it is past its prompt, and past the tokens that a preemption made it compute again."""
-    pending: int = -1
-    """The row of the step in flight that is drawing this sequence's next token, or -1."""
-    drawn_in: int = -1
-    """The number of that step."""
-    seat: int = -1
-    """Its row in the block tables, while it runs."""
+    """Tokens that are in the KV cache, once the steps launched so far have run."""
+    num_in_flight: int = 0
+    """Output tokens that launched steps draw, and that the host has not read yet."""
+    draw_row: int = -1
+    """The row of the latest of those in its step."""
+    prefill_len: int = 0
+    """Its length when it was last admitted: the prompt, and after a preemption the output so far."""
+    num_scored: int = 0
+    """Prompt tokens whose log-probabilities launched steps compute."""
+    cached_tokens: int | None = None
+    """How many prompt tokens the KV cache had when it was first admitted."""
+    finished: bool = False
+
+    slot: int = -1
+    """Its row in the block tables, the sampler's settings and the token counts, while it runs."""
     blocks: list[list[int]] = field(default_factory=list)
+    """For each group of layers."""
+    snapshot_at: tuple[int, ...] = ()
+    """The lengths at which its prefill pauses, so that a recurrent state can be kept for reuse."""
     keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def decoding(self) -> bool:
+        return self.num_computed >= self.prefill_len
+
+    @property
+    def is_at_first_draw(self) -> bool:
+        """Whether it has read no token since it took its slot."""
+        return len(self.tokens) == self.prefill_len
 
     @property
     def num_cached(self) -> int:
@@ -67,8 +81,17 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         """Whether it needs logits for every prompt token. A request's first sequence does that for all."""
-        scores = self.request.prompt_logprobs
-        return scores is not None and not self.leader and len(scores) < len(self.request.prompt_token_ids) - 1
+        return self.sampling.prompt_logprobs and not self.index and self.num_scored < self.prompt_len - 1
+
+    @property
+    def num_candidates(self) -> int:
+        """How many of the likeliest tokens the host needs to see.
+
+        A search needs so many that a full set of beams goes on even if every beam's likeliest tokens end it.
+        """
+        sampling = self.sampling
+        searched = 0 if self.beam_group is None else sampling.beam_width * max(2, 1 + len(sampling.stop_ids))
+        return max(searched, sampling.top_logprobs)
 
     @staticmethod
     def digest(parent: bytes, tokens: "array[int]") -> bytes:
@@ -78,30 +101,13 @@ class Sequence:
         """The prefix key of its first `count` blocks."""
         keys = self.keys = self.keys or [self.root or b""]
         while len(keys) <= count:
-            keys.append(
-                self.digest(keys[-1], self.tokens[(len(keys) - 1) * block_size : len(keys) * block_size])
-            )
+            end = len(keys) * block_size
+            keys.append(self.digest(keys[-1], self.tokens[end - block_size : end]))
         return keys[count]
 
-    def append(self, token: int, logprob: float, now: float) -> str | None:
+    def append(self, token: int) -> str | None:
         """Record an output token, and return the finish reason if it is the last."""
-        output = self.output
         self.tokens.append(token)
-        output.token_ids.append(token)
-        output.token_times.append(now)
-        if output.logprobs is not None:
-            output.logprobs.append(logprob)
-        if token in self.stop_ids:
+        if token in self.sampling.stop_ids:
             return "stop"
-        if self.detokenizer:
-            stopped = self.detokenizer.push(token)
-            output.text = self.detokenizer.text
-            if stopped:
-                return "stop"
         return "length" if len(self.tokens) >= self.max_len else None
-
-    def finish(self, reason: str) -> None:
-        if self.detokenizer:
-            self.detokenizer.finish()
-            self.output.text = self.detokenizer.text
-        self.output.finish_reason = reason

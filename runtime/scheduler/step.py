@@ -1,10 +1,9 @@
-"""The plain description of a step, which the scheduler hands to the runner."""
+"""The plain description of a forward pass, which the scheduler hands to the runner."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from llmctl.runtime.executor.penalties import LogitEdits
 from llmctl.runtime.scheduler.adapter_pages import StepAdapters
 from llmctl.runtime.scheduler.block_pool import Transfer
 from llmctl.runtime.scheduler.drafting import Draft
@@ -18,10 +17,10 @@ class Step:
     """
 
     tables: np.ndarray
-    """For each group of layers, a row of block ids for each seat."""
+    """For each group of layers, a row of block ids for each slot. A recurrent state is its row's first."""
     settings: np.ndarray
-    """The sampler's settings for each seat."""
-    seats: np.ndarray
+    """The sampler's settings for each slot."""
+    slots: np.ndarray
     starts: np.ndarray
     """Each sequence's first position in this step."""
     counts: np.ndarray
@@ -29,14 +28,11 @@ class Step:
     token_ids: list[int]
     """Those tokens, packed. A negative id, `-1 - row`, stands for that row's draw in the step before."""
     drafts: dict[int, Draft] = field(default_factory=dict)
-    """Guesses that follow some sequences' known tokens. They are never cached."""
+    """Guesses that follow some sequences' known tokens. They leave no trace in the KV cache."""
     scored: list[int] = field(default_factory=list)
     """The sequences that need logits for all their rows."""
     transfers: list[Transfer] = field(default_factory=list)
     adapters: StepAdapters | None = None
-    edits: LogitEdits | None = None
-    reads_logits: bool = False
-    """Whether the executor needs the logits themselves."""
 
     @property
     def num_drafted(self) -> int:
@@ -44,8 +40,15 @@ class Step:
 
     @property
     def num_draws(self) -> int:
-        return len(self.seats) + self.num_drafted
+        return len(self.slots) + self.num_drafted
 
     @property
     def num_logits(self) -> int:
         return self.num_draws + int(self.counts[self.scored].sum())
+
+    def draft_rows(self) -> dict[int, range]:
+        """The rows of the logits that follow each draft's tokens, by the row of its sequence."""
+        rows, first = {}, len(self.slots)
+        for row, draft in self.drafts.items():
+            rows[row] = range(first, first := first + len(draft.tokens))
+        return rows

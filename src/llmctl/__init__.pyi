@@ -20,9 +20,9 @@ from .recipes.schema import Recipe as Recipe
 from .recipes.speculative_options import LookaheadDecodingConfig as LookaheadDecodingConfig
 from .recipes.speculative_options import NGramDecodingConfig as NGramDecodingConfig
 from .recipes.speculative_options import SpeculativeConfig as SpeculativeConfig
+from .runtime.scheduler.params import SamplingParams as SamplingParams
 from .runtime.scheduler.request import CompletionOutput as CompletionOutput
 from .runtime.scheduler.request import LoRARequest as LoRARequest
 from .runtime.scheduler.request import RequestOutput as RequestOutput
-from .runtime.scheduler.request import SamplingParams as SamplingParams
 
 __version__: str

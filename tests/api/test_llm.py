@@ -10,6 +10,7 @@ import pytest
 
 import llmctl
 from llmctl import LLM, BuildConfig, FailedOutput, InputError, KvCacheConfig, LlmctlError, SamplingParams
+from llmctl.runtime.executor.client import Client
 from llmctl.runtime.executor.executor import Executor
 from tests.tiny_models import byte_tokenizer, reference_greedy, reference_model
 
@@ -126,27 +127,28 @@ def test_requests_are_read_only_a_few_batches_ahead(llm):
 
 
 def test_ctrl_c_cancels_that_calls_requests_and_the_llm_goes_on(llm, greedy, monkeypatch):
-    submitted, submit = [], Executor.submit
+    submitted, submit = [], Client.open
 
-    def interrupting(executor, *arguments):
-        submitted.append(submit(executor, *arguments))
+    def interrupting(client, *arguments):
+        submitted.append(submit(client, *arguments))
         if len(submitted) == 4:
             threading.Timer(0.05, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
         return submitted[-1]
 
-    monkeypatch.setattr(Executor, "submit", interrupting)
+    monkeypatch.setattr(Client, "open", interrupting)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a", "b", "c", "d"], ENDLESS)
     signal.signal(signal.SIGINT, before)
     assert llm.generate("Hello", SHORT).outputs[0].token_ids == greedy("Hello")
-    assert [request.outputs[0].finish_reason for request in submitted[:4]] == ["cancelled"] * 4
+    assert [request.outputs[0].finish_reason for request, _ in submitted[:4]] == ["cancelled"] * 4
 
 
 @pytest.mark.parametrize("how", ["shutdown", "collected"])
 def test_the_end_of_an_llm_releases_its_executor_and_thread(tiny_llama, how):
     llm = LLM(tiny_llama, **OPTIONS)
-    executor, thread = weakref.ref(llm._driver._executor), llm._driver._thread
+    thread = llm._client._thread._thread
+    executor = weakref.ref(thread._args[0])
     if how == "shutdown":
         handles = [llm.submit("Hello", ENDLESS) for _ in range(3)]
         llm.shutdown()

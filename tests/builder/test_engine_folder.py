@@ -20,7 +20,7 @@ from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.artifact.choice import obstacle
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.engine.diagnosis import describe_engine
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from tests.engine_cases import PROMPTS, recipe_for
 from tests.tiny_models import reference_greedy, reference_model
 

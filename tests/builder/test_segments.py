@@ -19,7 +19,7 @@ from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.executor.start import start_executor
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from tests.engine_cases import FAMILIES, PROMPTS, recipe_for, setup_for, tiny_checkpoint
 from tests.lora_cases import assert_same_tokens_as_torch
 from tests.tiny_models import reference_greedy, reference_model

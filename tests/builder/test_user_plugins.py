@@ -20,7 +20,7 @@ from llmctl.runtime.executor.probes import Probes, logit_error
 from llmctl.runtime.host.machine import RTX
 from llmctl.runtime.plugins.base import PLUGINS
 from llmctl.runtime.plugins.user import with_plugins
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint
 from tests.format_cases import rewrite
 from tests.tiny_models import reference_greedy, reference_model

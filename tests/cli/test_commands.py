@@ -235,7 +235,7 @@ def test_adapters_come_from_the_flag_or_from_a_field(cli, tiny_llama, greedy):
         ("backends.torch_backend.TorchBackend.__init__", "quantize the model"),
         ("executor.runner.Runner.headroom", "lower runtime.max_num_tokens"),
         ("executor.runner.Runner.allocate", "lower runtime.kv_cache_config.free_gpu_memory_fraction"),
-        ("executor.runner.Runner.launch", "lower runtime.kv_cache_config.free_gpu_memory_fraction"),
+        ("executor.runner.Runner.forward", "lower runtime.kv_cache_config.free_gpu_memory_fraction"),
     ],
 )
 def test_running_out_of_memory_names_the_setting_to_lower(method, remedy, cli, monkeypatch):

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from llmctl.bench.gates import BENCH_METRICS
 from llmctl.bench.report import flatten
 from llmctl.cli.app import app
+from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.engine import Engine
-from llmctl.runtime.executor.executor import Executor
 
 BENCH = "bench --recipe r.yaml"
 
@@ -113,16 +113,9 @@ def test_a_failed_baseline_exits_1_and_the_timed_result_is_kept(cli, monkeypatch
 
 @pytest.mark.parametrize("line", [BENCH, "eval --recipe r.yaml --dataset texts.jsonl"])
 def test_a_request_that_fails_is_never_measured(cli, monkeypatch, line):
-    step = Executor.step
-
-    def fail_one(executor):
-        updated = step(executor)
-        for request in [each for each in updated if each.finished][:1]:
-            request.outputs[0].finish_reason = "error"
-        return updated
-
-    monkeypatch.setattr(Executor, "step", fail_one)
-    assert "a request failed" in cli(f"{line} --report r.json", status=1).stderr
+    forward = TorchBackend.forward
+    monkeypatch.setattr(TorchBackend, "forward", lambda *arguments: forward(*arguments) * torch.nan)
+    assert "logits are NaN or infinite" in cli(f"{line} --report r.json", status=2).stderr
     assert not Path("r.json").exists()
 
 

@@ -14,7 +14,7 @@ from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.lora.adapter import Adapter, random_adapter
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8, quantize
 from llmctl.runtime.weights.tensors import RandomTensors, open_tensors
 from tests.runtime.helpers import drain, generate, random_prompts, start, tokens_of

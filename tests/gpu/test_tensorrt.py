@@ -21,7 +21,7 @@ from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.host import machine
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import widen
 from tests.engine_cases import PROMPTS, recipe_for, setup_for, tiny_checkpoint
 from tests.tiny_models import reference_greedy, reference_model

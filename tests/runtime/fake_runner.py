@@ -1,5 +1,6 @@
 """A runner with no model. Its cache blocks hold token ids, so any mix-up of blocks changes its output."""
 
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,86 +9,119 @@ import torch
 
 from llmctl.recipes.build_options import BuildConfig
 from llmctl.recipes.runtime_options import RuntimeConfig
+from llmctl.runtime.checkpoint.cache_specs import PagedKV, RecurrentState, StateTensor
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
-from llmctl.runtime.executor.executor import Executor
-from llmctl.runtime.executor.runner import Launch
+from llmctl.runtime.executor.inproc_client import InprocClient
+from llmctl.runtime.executor.logits_processor import LogitsProcessor
+from llmctl.runtime.executor.start import plan_memory
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
+from llmctl.runtime.scheduler.memory_plan import Headroom
 
 VOCAB = 16
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+STATE = RecurrentState((StateTensor("history", (64,)),))
+"""The fake runner's recurrent state is the list of all tokens that it has taken in."""
 
 
-def visible(length, window):
+def visible(length, spec):
     """The positions that the last of so many tokens sees."""
-    return [at for at in range(length) if not window.size or at >= length - window.size or at < window.sinks]
+    window, sinks = (spec.window, spec.sinks) if isinstance(spec, PagedKV) else (0, 0)
+    return [at for at in range(length) if not window or at >= length - window or at < sinks]
 
 
 def logits_after(views):
     """Logits that depend on every token in sight, in each group's view of the context."""
-    return (
-        np.random.default_rng([token + 1 for view in views for token in view]).normal(size=VOCAB).astype("f4")
-    )
+    seed = [token + 1 for view in views for token in view]
+    return np.random.default_rng(seed).normal(size=VOCAB).astype("f4")
 
 
-def plain_logits(tokens, windows):
-    return logits_after([[tokens[at] for at in visible(len(tokens), window)] for window in windows])
+def plain_logits(tokens, specs):
+    return logits_after([[tokens[at] for at in visible(len(tokens), spec)] for spec in specs])
 
 
 class FakeRunner:
+    """Draws greedily, with the real processing of logits."""
+
     backend = SimpleNamespace(name="fake", takes_adapters=True)
 
     def __init__(self, setup, plan):
-        self.setup, self.draws, size = setup, [], setup.limits.tokens_per_block
-        self.windows = [group.window for group in plan.groups]
+        self.setup, self.specs, self.steps = setup, [group.spec for group in plan.groups], []
         self.places = [
-            {False: np.full((group.num_blocks, size), -1), True: np.full((group.num_host_blocks, size), -1)}
+            {
+                False: dict.fromkeys(range(group.num_blocks), ()),
+                True: dict.fromkeys(range(group.num_host_blocks), ()),
+            }
             for group in plan.groups
         ]
-        self.steps = []
+        self.processor = LogitsProcessor(setup.limits.max_batch_size, VOCAB, setup.device)
 
-    def launch(self, step):
-        limits, size = self.setup.limits, self.setup.limits.tokens_per_block
+    def forward(self, step):
+        limits = self.setup.limits
         assert len(step.token_ids) == step.counts.sum() <= limits.max_num_tokens - step.num_drafted
-        assert len(set(step.seats)) == len(step.seats) <= limits.max_batch_size
+        assert len(set(step.slots)) == len(step.slots) <= limits.max_batch_size
         assert step.counts.min() >= 1
         self.steps.append(step)
         for move in step.transfers:
             places = self.places[move.group]
+            assert move.target in places[move.to_host]
             places[move.to_host][move.target] = places[move.from_host][move.source]
-        tokens = iter([self.draws[-1 - token] if token < 0 else token for token in step.token_ids])
-        for seat, start, count in zip(step.seats, step.starts, step.counts, strict=True):
+        tokens = iter([int(self.draws[-1 - token, 0]) if token < 0 else token for token in step.token_ids])
+        for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True):
             for position, token in zip(range(start, start + count), tokens, strict=False):
-                for places, tables in zip(self.places, step.tables, strict=True):
-                    assert tables[seat, position // size]
-                    places[False][tables[seat, position // size], position % size] = token
-        rows = [self.logits(step, index, []) for index in range(len(step.seats))]
+                for spec, places, tables in zip(self.specs, self.places, step.tables, strict=True):
+                    self.write(spec, places[False], tables[slot], position, token)
+        rows = [self.logits_of(step, index, []) for index in range(len(step.slots))]
         for index, draft in step.drafts.items():
             for at, (fork, branch) in enumerate(zip(draft.forks, draft.branches, strict=True)):
-                rows.append(self.logits(step, index, draft.tokens[:fork] + draft.tokens[branch : at + 1]))
-        logits = torch.from_numpy(np.stack(rows))
-        if step.edits:
-            step.edits.apply(logits)
-        self.draws = logits.argmax(1).tolist()
-        return Launch(torch.tensor([[token, 0] for token in self.draws], dtype=torch.int32), logits)
+                rows.append(self.logits_of(step, index, draft.tokens[:fork] + draft.tokens[branch : at + 1]))
+        self.unsampled = torch.from_numpy(np.stack(rows))
 
-    def logits(self, step, index, guesses):
-        end, views = step.starts[index] + step.counts[index], []
-        for places, tables, window in zip(self.places, step.tables, self.windows, strict=True):
-            context = places[False][tables[step.seats[index]]].ravel()[:end].tolist() + guesses
-            views.append([context[at] for at in visible(len(context), window)])
+    def sample(self, plan):
+        settings, self.draws = (torch.zeros(len(self.unsampled), n, dtype=torch.int32) for n in (8, 2))
+        return self.processor.sample(self.unsampled, settings, plan, self.draws, lambda: time.perf_counter)
+
+    def write(self, spec, blocks, table, position, token):
+        if isinstance(spec, PagedKV):
+            at, offset = divmod(position, self.setup.limits.tokens_per_block)
+            kept = blocks[table[at]][:offset]
+        else:
+            at, kept = 0, blocks[table[0]] if position else ()
+            assert len(kept) == position
+        assert table[at]
+        blocks[table[at]] = (*kept, token)
+
+    def logits_of(self, step, index, guesses):
+        end, size, views = step.starts[index] + step.counts[index], self.setup.limits.tokens_per_block, []
+        for spec, places, tables in zip(self.specs, self.places, step.tables, strict=True):
+            table, blocks = tables[step.slots[index]], places[False]
+
+            def token_at(at, spec=spec, table=table, blocks=blocks):
+                if at >= end:
+                    return guesses[at - end]
+                return (
+                    blocks[table[at // size]][at % size]
+                    if isinstance(spec, PagedKV)
+                    else blocks[table[0]][at]
+                )
+
+            views.append([token_at(at) for at in visible(end + len(guesses), spec)])
         return logits_after(views)
 
     def close(self):
         pass
 
 
-def fake_executor(build, runtime, *, tokens_per_block=4, runner_type=FakeRunner, shape=None):
+def fake_executor(
+    build, runtime, *, tokens_per_block=4, runner_type=FakeRunner, shape=None, recurrent=(), free=2**40
+):
+    """The layers that are `recurrent` keep a state in place of keys and values."""
     config = ModelConfig.from_dict(
         {"model_type": "llama", "vocab_size": VOCAB, "eos_token_id": [0, 1], **SHAPE, **(shape or {})}
     )
+    specs = [STATE if layer in recurrent else spec for layer, spec in enumerate(config.cache_specs)]
+    config = type("WithSpecs", (ModelConfig,), {"cache_specs": specs})(**vars(replace(config)))
     options = RuntimeConfig.from_dict(runtime)
     limits = replace(
         Limits.resolve(config, BuildConfig.from_dict(build), options), tokens_per_block=tokens_per_block
@@ -95,5 +129,5 @@ def fake_executor(build, runtime, *, tokens_per_block=4, runner_type=FakeRunner,
     setup = Setup(
         Checkpoint(None, config, "none", "none", None), torch.device("cpu"), torch.float32, limits, options
     )
-    plan = MemoryPlan.make(setup, 0, Headroom(2**40, 0, 2**40))
-    return Executor(runner_type(setup, plan), plan)
+    plan = plan_memory(setup, 0, Headroom(2**40, 0, free))
+    return InprocClient(runner_type(setup, plan), plan)

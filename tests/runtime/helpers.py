@@ -3,7 +3,7 @@ import random
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.start import start_executor
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 
 
 def start(folder, make_backend=None, device=None, **keys):

@@ -14,7 +14,7 @@ from llmctl.runtime.backends.device import require_fp8
 from llmctl.runtime.executor.batch import Shape
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.executor.sampler import sample_reference
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8
 from tests.kernel_cases import sampling_settings
 from tests.runtime.helpers import drain, generate, random_prompts, start, tokens_of
@@ -105,9 +105,9 @@ def test_padding_rows_change_nothing(speculation, executor, tiny_llama, monkeypa
     expected = generate(executor, PROMPTS, **params)
     build = {"max_batch_size": 8, "max_num_tokens": 64}
     padded = start(tiny_llama, device=CPU, build=build, runtime={"speculative_config": speculation})
-    runner, forward = padded._runner, Runner._forward
+    runner, forward = padded.executor.runner, Runner._run_model
     runner.padded_shapes = [Shape(8, 8, 8), Shape(64, 70, 0, 8), Shape(64, 70, 0, 8, trees=True)]
-    monkeypatch.setattr(Runner, "_forward", lambda self, shape: used.add(shape) or forward(self, shape))
+    monkeypatch.setattr(Runner, "_run_model", lambda self, shape: used.add(shape) or forward(self, shape))
     got = generate(padded, PROMPTS, **params)
     assert tokens_of(got) == tokens_of(expected)
     for one, other in zip(got, expected, strict=True):

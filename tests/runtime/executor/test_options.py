@@ -69,7 +69,7 @@ def test_the_tokens_are_the_same_under_every_option(name, model, prompts, expect
     assert tokens_of(generate(executor, prompts, max_tokens=40, temperature=0.5, seed=3)) == expected[1]
     steps_with_tokens = sum(len(set(request.outputs[0].token_times)) for request in requests)
     assert (steps_with_tokens < 40 * len(prompts)) == (name in ("lookahead", "ngram"))
-    assert (executor.scheduler.num_preemptions > 0) == (name == "preemption")
+    assert (executor.executor.scheduler.num_preemptions > 0) == (name == "preemption")
 
 
 @pytest.mark.parametrize("speculation", [None, LOOKAHEAD, NGRAM])
@@ -159,7 +159,7 @@ def test_prompt_logprobs_survive_a_preemption(model, prompts):
         generate(each, prompts, max_tokens=40, prompt_logprobs=True)
         for each in (tight, start(model, device=CPU))
     ]
-    assert tight.scheduler.num_preemptions
+    assert tight.executor.scheduler.num_preemptions
     for got, wanted in zip(*runs, strict=True):
         assert got.prompt_logprobs == pytest.approx(wanted.prompt_logprobs, abs=1e-4)
 

@@ -18,7 +18,7 @@ from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.sampling import sample
 from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.plugins.paged_attention import PagedAttention
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights import activations
 from llmctl.runtime.weights.fp8 import FP8
 from tests.interpreter import mend_interpreter

@@ -98,7 +98,7 @@ def test_adapters_take_turns_and_give_the_same_tokens(runtime, tiny_llama, adapt
     expected = tokens_of(generate_with(start(tiny_llama, **KEYS), prompts, requests, max_tokens=20))
     executor = start(tiny_llama, runtime=runtime, **KEYS)
     assert tokens_of(generate_with(executor, prompts, requests, max_tokens=20)) == expected
-    assert (executor.scheduler.adapters.num_loads > 4) == ("peft_cache_config" in runtime)
+    assert (executor.executor.scheduler.adapters.num_loads > 4) == ("peft_cache_config" in runtime)
 
 
 def test_beams_keep_their_adapter(tiny_llama, adapters):
@@ -107,7 +107,7 @@ def test_beams_keep_their_adapter(tiny_llama, adapters):
     ids = torch.tensor([[5, 6, 7]])
     expected = peft_model(tiny_llama, adapters[0]).generate(input_ids=ids, num_beams=3, max_new_tokens=8)
     assert output.outputs[0].token_ids == expected[0, 3:].tolist()
-    assert not executor.scheduler.adapters.in_use
+    assert not executor.executor.scheduler.adapters.in_use
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -115,20 +115,20 @@ def test_every_step_finds_its_adapters_in_their_rows(seed):
     rng, rows = random.Random(seed), {}
 
     class Checking(FakeRunner):
-        def launch(self, step):
+        def forward(self, step):
             if step.adapters:
                 for adapter, places in step.adapters.loads:
                     assert 0 < places.min() <= places.max() <= executor.memory_plan.adapters.num_ranks
                     rows.update({place: (adapter, rank) for rank, place in enumerate(places)})
                 assert step.adapters.owners.max() <= 3
-                by_seat = {each.seat: each.adapter for each in executor.scheduler.running}
-                for seat, owner in zip(step.seats, step.adapters.owners, strict=True):
+                by_slot = {each.slot: each.adapter for each in executor.executor.scheduler.running}
+                for slot, owner in zip(step.slots, step.adapters.owners, strict=True):
                     adapter, found = (
-                        by_seat[seat],
+                        by_slot[slot],
                         [rows[row] for row, own in step.adapters.columns if own == owner],
                     )
                     assert found == [(adapter, rank) for rank in range(adapter.rank if adapter else 0)]
-            return super().launch(step)
+            super().forward(step)
 
     cache = {
         "max_adapter_size": 12,
@@ -150,8 +150,8 @@ def test_every_step_finds_its_adapters_in_their_rows(seed):
             executor.cancel(rng.choice(requests[-8:]))
         executor.step()
     assert all(request.finished for request in requests)
-    assert executor.scheduler.adapters.num_loads > 9
-    assert not executor.scheduler.adapters.in_use
+    assert executor.executor.scheduler.adapters.num_loads > 9
+    assert not executor.executor.scheduler.adapters.in_use
 
 
 def test_the_device_cache_drops_the_least_recently_used():
@@ -162,7 +162,7 @@ def test_the_device_cache_drops_the_least_recently_used():
         executor.submit([3], SamplingParams(max_tokens=1), adapters[number])
         while executor.has_work:
             executor.step()
-        loads.append(executor.scheduler.adapters.num_loads)
+        loads.append(executor.executor.scheduler.adapters.num_loads)
     assert loads == [1, 2, 2, 3, 3, 4]
 
 

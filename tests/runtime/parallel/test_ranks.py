@@ -13,7 +13,7 @@ from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
 from llmctl.runtime.parallel.spawn import spawn
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from tests.engine_cases import FAMILIES, PROMPTS, recipe_for, tiny_checkpoint
 from tests.format_cases import tiny_awq, tiny_compressed, tiny_gptq
 from tests.lora_cases import KINDS, generate_with, save_adapter

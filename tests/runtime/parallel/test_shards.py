@@ -1,6 +1,5 @@
 """What needs no second process: who holds what, which sizes are refused, and how steps travel."""
 
-import pickle
 import subprocess
 import sys
 from dataclasses import fields
@@ -24,7 +23,6 @@ from llmctl.runtime.engine.ranks import engine_of, job_for
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host import machine
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.parallel.link import decode, encode
 from llmctl.runtime.parallel.steps import StepCodec
 from llmctl.runtime.scheduler.memory_plan import Headroom
 from llmctl.runtime.weights.tensors import StoredTensors
@@ -153,30 +151,22 @@ def test_too_few_gpus_or_processes_are_refused_before_the_model_is_read(world, w
 def test_a_step_arrives_whole_and_a_decode_step_is_small(tiny_llama, monkeypatch):
     executor = start(tiny_llama, build={"tokens_per_block": 16})
     packer, unpacker = (StepCodec(executor.setup.limits) for _ in range(2))
-    sizes, launch = [], Runner.launch
+    sizes, forward = [], Runner.forward
 
     def through_bytes(self, step):
         payload = packer.pack(step)
         sizes.append(len(payload))
         arrived = unpacker.unpack(payload)
-        for name in {field.name for field in fields(step)} - {"tables", "settings", "reads_logits"}:
+        for name in {field.name for field in fields(step)} - {"tables", "settings"}:
             assert repr(getattr(arrived, name)) == repr(getattr(step, name))
-        return launch(self, arrived)
+        forward(self, arrived)
 
     prompts, params = random_prompts([150, 7, 33, 90]), {"max_tokens": 20, "temperature": 1, "seed": 3}
     expected = generate(start(tiny_llama, build={"tokens_per_block": 16}), prompts, **params)
-    monkeypatch.setattr(Runner, "launch", through_bytes)
+    monkeypatch.setattr(Runner, "forward", through_bytes)
     found = generate(executor, prompts, **params)
     assert [each.outputs[0].token_ids for each in found] == [each.outputs[0].token_ids for each in expected]
-    assert max(sizes[1:]) < 1200 < executor.scheduler.blocks.tables.nbytes / 100
-
-
-def test_a_message_holds_only_data():
-    tensors = [torch.randn(3, 5).bfloat16().T, torch.arange(9)[1::2], torch.ones(2, 2).half()]
-    for sent, arrived in zip(tensors, decode(encode(tensors)), strict=True):
-        torch.testing.assert_close(arrived, sent, rtol=0, atol=0)
-    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.len is not plain data"):
-        decode(pickle.dumps(len))
+    assert max(sizes[1:]) < 1200 < executor.executor.scheduler.cache.tables.nbytes / 100
 
 
 def test_the_tightest_rank_sizes_the_cache():

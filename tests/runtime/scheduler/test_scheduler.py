@@ -4,18 +4,19 @@ import pytest
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.runtime_options import KvCacheConfig, RuntimeConfig
-from llmctl.runtime.scheduler.request import SamplingParams
-from llmctl.runtime.scheduler.windows import Window, group_layers
-from tests.runtime.fake_runner import fake_executor
+from llmctl.runtime.checkpoint.cache_specs import PagedKV
+from llmctl.runtime.scheduler.cache_groups import group_layers
+from llmctl.runtime.scheduler.params import SamplingParams
+from tests.runtime.fake_runner import STATE, fake_executor
 from tests.runtime.helpers import drain, generate, tokens_of
 
 
 def blocks_in_use(executor):
-    return [pool.capacity - pool.num_free for pool in executor.scheduler.blocks.pools]
+    return [pool.capacity - pool.num_free for pool in executor.executor.scheduler.cache.pools]
 
 
 def steps_of(executor):
-    return [step.counts.tolist() for step in executor._runner.steps]
+    return [step.counts.tolist() for step in executor.executor.runner.steps]
 
 
 @pytest.mark.parametrize(("reuse", "cached"), [(True, [0, 12, 8]), (False, [0, 0, 0])])
@@ -112,15 +113,17 @@ def test_a_window_lets_a_sequence_outgrow_the_cache():
     ("reaches", "split"), [([0] * 5, [[0, 2, 4], [1, 3]]), ([0, None, 0, None, 0], [[0, 4], [2]])]
 )
 def test_windows_repeat_over_attention_layers_only(reaches, split):
-    groups = group_layers(reaches, KvCacheConfig(max_attention_window=[128, 256]), 2048)
-    assert groups == {Window(128): split[0], Window(256): split[1]}
+    specs = [STATE if reach is None else PagedKV(1, 1, 8, reach) for reach in reaches]
+    groups = group_layers(specs, KvCacheConfig(max_attention_window=[128, 256]), 2048)
+    groups.pop(STATE, None)
+    assert groups == {PagedKV(1, 1, 8, 128): split[0], PagedKV(1, 1, 8, 256): split[1]}
 
 
 def test_the_memory_plan_gives_each_windows_size_a_token():
     shape = {"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 5}
     runtime = {"kv_cache_config": {"max_attention_window": [128, 256]}}
     plan = fake_executor({"max_batch_size": 1}, runtime, shape=shape).memory_plan
-    assert [group.bytes_per_token for group in plan.groups] == [3 * 2 * 512 * 4, 2 * 2 * 512 * 4]
+    assert [group.block_bytes / 4 for group in plan.groups] == [3 * 2 * 512 * 4, 2 * 2 * 512 * 4]
     assert "12.00 KiB a token for 3 layers with a window of 128" in str(plan)
 
 
@@ -134,7 +137,10 @@ def test_max_utilization_admits_more_and_preempts(policy, peak, preempts):
     }
     executor = fake_executor({}, runtime)
     generate(executor, [[token] * 3 for token in range(4)], max_tokens=17)
-    assert (max(map(len, steps_of(executor))), executor.scheduler.num_preemptions > 0) == (peak, preempts)
+    assert (max(map(len, steps_of(executor))), executor.executor.scheduler.num_preemptions > 0) == (
+        peak,
+        preempts,
+    )
 
 
 def test_a_static_batch_ends_before_the_next_begins():
@@ -224,7 +230,7 @@ def test_a_new_request_joins_those_in_flight():
         ([1.5], "must be integers"),
         ([3] * 64, "no room for output within max_seq_len 64"),
         ([3] * 25, "more than max_num_tokens 24"),
-        ([3] * 24, "may reach 34 tokens, but the cache holds 32"),
+        ([3] * 24, "may reach 34 tokens, but the KV cache holds 32"),
     ],
 )
 def test_a_bad_request_fails_alone(prompt, message):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.scheduler.request import SamplingParams
+from llmctl.runtime.scheduler.params import SamplingParams
 from tests.runtime.fake_runner import VOCAB, fake_executor, plain_logits
 from tests.runtime.helpers import drain
 
@@ -59,13 +59,20 @@ KINDS = [
     {"min_tokens": 1},
     {"presence_penalty": 2.0},
     {"cache_priority": 10},
+    {"logit_bias": {3: 1.0, 4: -np.inf}},
+    {"bad_token_ids": [[token, token + 1] for token in range(2, VOCAB - 1)]},
 ]
+RECURRENT = st.sampled_from([(), (), (), (0,), (1,), (0, 1)])
+"""The layers that keep a state in place of keys and values."""
 
 
 class Traffic(RuleBasedStateMachine):
-    @initialize(build=BUILDS, runtime=RUNTIMES)
-    def start(self, build, runtime):
-        self.executor = fake_executor({**build, "max_seq_len": MAX_SEQ_LEN, "max_beam_width": 3}, runtime)
+    @initialize(
+        build=BUILDS, runtime=RUNTIMES, recurrent=RECURRENT, free=st.sampled_from([2**40, 2500, 6000])
+    )
+    def start(self, build, runtime, recurrent, free):
+        build, self.recurrent = {**build, "max_seq_len": MAX_SEQ_LEN, "max_beam_width": 3}, recurrent
+        self.executor = fake_executor(build, runtime, recurrent=recurrent, free=free if recurrent else 2**40)
         self.windows = {
             key: runtime["kv_cache_config"][key] for key in ("max_attention_window", "sink_token_length")
         }
@@ -74,14 +81,18 @@ class Traffic(RuleBasedStateMachine):
     def expected(self, prompt, params):
         if params.beam_width > 1:  # Alone, with all the room it wants.
             build = {"max_seq_len": MAX_SEQ_LEN, "max_beam_width": 3, "max_batch_size": 8}
-            roomy = fake_executor(build, {"kv_cache_config": self.windows})
+            roomy = fake_executor(build, {"kv_cache_config": self.windows}, recurrent=self.recurrent)
             request = roomy.submit(prompt, params)
             drain(roomy)
             return [(output.token_ids, output.finish_reason) for output in request.outputs]
         new = []
         while len(new) < params.max_tokens and len(prompt + new) < MAX_SEQ_LEN:
-            logits = plain_logits(prompt + new, self.executor.scheduler.blocks.windows)
+            logits = plain_logits(prompt + new, self.executor.executor.runner.specs)
+            for token, bias in (params.logit_bias or {}).items():
+                logits[token] += bias
             logits[new] -= params.presence_penalty
+            for first, second in params.bad_token_ids or ():
+                logits[second] -= np.inf if (prompt + new)[-1] == first else 0
             if len(new) < params.min_tokens and not params.ignore_eos:
                 logits[:2] = -np.inf
             new.append(int(logits.argmax()))
@@ -118,8 +129,8 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def blocks_are_accounted_for(self):
-        scheduler = self.executor.scheduler
-        for group, pool in enumerate(scheduler.blocks.pools):
+        scheduler = self.executor.executor.scheduler
+        for group, pool in enumerate(scheduler.cache.pools):
             held = Counter(
                 block for sequence in scheduler.running for block in sequence.blocks[group] if block
             )
@@ -135,7 +146,7 @@ class Traffic(RuleBasedStateMachine):
             if self.executor.has_work:
                 self.step(1)
         assert not self.executor.has_work
-        assert not self.executor.scheduler.running
+        assert not self.executor.executor.scheduler.running
         for request, expected in self.requests:
             for output, (tokens, reason) in zip(request.outputs, expected, strict=True):
                 if output.finish_reason == "cancelled":
@@ -145,4 +156,4 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=300, stateful_step_count=20)
+TestTraffic.settings = settings(max_examples=400, stateful_step_count=20)

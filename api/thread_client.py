@@ -1,0 +1,75 @@
+"""`LLM`'s link to its executor, which runs on another thread. Nothing but messages crosses it."""
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from llmctl.api.handle import RequestHandle
+from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.scheduler.params import SamplingParams
+
+if TYPE_CHECKING:
+    from llmctl.runtime.executor.inproc_client import InprocClient
+    from llmctl.runtime.executor.messages import Update
+    from llmctl.runtime.lora.adapter import Adapter
+
+
+class ThreadClient:
+    """Any number of threads may submit. Each checks its own request, before the executor sees it."""
+
+    def __init__(self, started: "InprocClient") -> None:
+        from llmctl.runtime.executor.thread import ExecutorThread
+
+        self._client = started.client
+        self._handles: dict[int, RequestHandle] = {}
+        self._lock = threading.RLock()  # Nothing is sent once `_closed` is set, so no request is stranded.
+        self._closed: str | None = None
+        self._thread = ExecutorThread(started.executor, self._receive, self._fail_all)
+
+    def submit(
+        self, prompt_ids: Sequence[int], params: SamplingParams, prompt: str | None, adapter: "Adapter | None"
+    ) -> RequestHandle:
+        """Raises InputError for a request that is wrong in itself."""
+        self._require_open()
+        request, order = self._client.open(prompt_ids, params, adapter)
+        request.prompt = prompt
+        handle = RequestHandle(lambda _: self._thread.cancel(request.request_id))
+        with self._lock:
+            self._require_open()
+            self._handles[request.request_id] = handle
+            self._thread.send(order)
+        return handle
+
+    def take_cache_events(self) -> list[dict[str, Any]]:
+        with self._lock:
+            self._require_open()
+            return self._client.take_cache_events()
+
+    def close(self) -> None:
+        """Cancel every request and release the executor."""
+        with self._lock:
+            self._closed = self._closed or "this LLM has been shut down; make a new one"
+        self._thread.close()
+        self._client.adapters.clear()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise LlmctlError(self._closed)
+
+    def _receive(self, update: "Update") -> None:
+        changes = self._client.apply(update)
+        for order in changes.orders:
+            self._thread.send(order)
+        for request, indices in changes.outputs.items():
+            if not request.finished:
+                self._handles[request.request_id].publish(request, indices)
+            elif error := changes.errors.get(request):
+                self._handles.pop(request.request_id).fail(InputError(error), refused=True)
+            else:
+                self._handles.pop(request.request_id).publish(request, indices)
+
+    def _fail_all(self, error: BaseException) -> None:
+        with self._lock:
+            self._closed = f"the executor has stopped: {error}"
+        while self._handles:
+            self._handles.popitem()[1].fail(error)

@@ -1,0 +1,153 @@
+"""The caller's side of the message border: requests become orders, and updates become outputs with text."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from llmctl.runtime.executor.intake import Intake
+from llmctl.runtime.executor.messages import Cancel, PromptDelta, Submit, TokenDelta, Update
+from llmctl.runtime.lora.adapter import Adapter
+from llmctl.runtime.lora.library import AdapterLibrary
+from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.scheduler.params import SamplingParams
+from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput
+from llmctl.runtime.text.detokenizer import Detokenizer
+from llmctl.runtime.text.tokenizer import Tokenizer
+
+
+@dataclass(slots=True)
+class Changes:
+    """What an update did."""
+
+    outputs: dict[RequestOutput, list[int]] = field(default_factory=dict)
+    """The requests that have grown or ended, each with the indices of its outputs that did."""
+    errors: dict[RequestOutput, str] = field(default_factory=dict)
+    """Those of them that have failed."""
+    orders: list[Cancel] = field(default_factory=list)
+    """For the executor: outputs that have met a stop string, which only the client can see."""
+
+
+@dataclass(slots=True)
+class _Open:
+    request: RequestOutput
+    params: SamplingParams
+    unfinished: int
+    detokenizers: dict[int, Detokenizer] | None
+    """By output, from its first token on. None if no text is wanted."""
+
+
+class Client:
+    """Any thread may `open` requests. One thread applies the updates."""
+
+    def __init__(self, setup: Setup, tokenizer: Tokenizer | None) -> None:
+        self.tokenizer = tokenizer
+        self.adapters = AdapterLibrary(setup.checkpoint, setup.options.peft_cache)
+        self._intake, self._ids = Intake(setup, tokenizer), count()
+        self._open: dict[int, _Open] = {}
+        self._events: deque[dict[str, Any]] = deque(
+            maxlen=setup.options.kv_cache_config.event_buffer_max_size
+        )
+
+    def __getitem__(self, request_id: int) -> RequestOutput:
+        """A request that has not ended."""
+        return self._open[request_id].request
+
+    def open(
+        self, prompt_ids: Sequence[int], params: SamplingParams, adapter: Adapter | None
+    ) -> tuple[RequestOutput, Submit]:
+        """The output that updates will fill, and the order to send. Raises InputError for a bad request."""
+        prompt = self._intake.prompt(prompt_ids)
+        sampling = self._intake.sampling(params, len(prompt))
+
+        def kept(wanted: object) -> list | None:
+            return [] if wanted else None
+
+        outputs = [
+            CompletionOutput(
+                index, logprobs=kept(sampling.logprobs), top_logprobs=kept(sampling.top_logprobs)
+            )
+            for index in range(params.n)
+        ]
+        request = RequestOutput(
+            next(self._ids), prompt, outputs, prompt_logprobs=kept(params.prompt_logprobs)
+        )
+        request.prompt_top_logprobs = kept(params.prompt_logprobs and params.top_logprobs)
+        detokenizers: dict | None = {} if params.detokenize and self.tokenizer else None
+        self._open[request.request_id] = _Open(request, params, params.n, detokenizers)
+        return request, Submit(request.request_id, prompt, sampling, adapter)
+
+    def apply(self, update: Update) -> Changes:
+        """An update may still speak of what has ended here, since orders take time to arrive."""
+        changes = Changes()
+        self._events += update.cache_events
+        for prompt in update.prompts:
+            if entry := self._open.get(prompt.request_id):
+                _add_prompt(entry.request, prompt)
+        for token in update.tokens:
+            if entry := self._open.get(token.request_id):
+                self._add_token(entry, token, changes)
+        for ended in update.ended:
+            if entry := self._open.get(ended.request_id):
+                unfinished = [output for output in entry.request.outputs if not output.finish_reason]
+                changes.outputs.setdefault(entry.request, []).extend(output.index for output in unfinished)
+                for output in unfinished:
+                    self._finish(entry, output, "error" if ended.error else "cancelled")
+                if ended.error:
+                    changes.errors[entry.request] = ended.error
+        return changes
+
+    def take_cache_events(self) -> list[dict[str, Any]]:
+        """The KV cache's newest events since the last call. Any thread may call this."""
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+    def _add_token(self, entry: _Open, delta: TokenDelta, changes: Changes) -> None:
+        output, reason = entry.request.outputs[delta.index], delta.finish_reason
+        if output.finish_reason:
+            return
+        changes.outputs.setdefault(entry.request, []).append(delta.index)
+        output.token_ids.append(delta.token_id)
+        output.token_times.append(delta.time)
+        if output.logprobs is not None:
+            output.logprobs.append(delta.logprob)
+            if output.top_logprobs is not None:
+                output.top_logprobs.append(delta.top or {})
+        if entry.detokenizers is not None and reason != "stop":  # A stop token is no part of the text.
+            detokenizer = entry.detokenizers.get(delta.index) or self._new_detokenizer(entry, delta.index)
+            if detokenizer.push(delta.token_id):
+                changes.orders.append(Cancel(delta.request_id, delta.index))
+                reason = "stop"
+            output.text = detokenizer.text
+        if reason:
+            self._finish(entry, output, reason)
+
+    def _new_detokenizer(self, entry: _Open, index: int) -> Detokenizer:
+        assert self.tokenizer
+        assert entry.detokenizers is not None
+        params = entry.params
+        detokenizer = entry.detokenizers[index] = Detokenizer(
+            self.tokenizer,
+            entry.request.prompt_token_ids,
+            params.stop_strings,
+            skip_special_tokens=params.skip_special_tokens,
+            min_tokens=params.min_tokens,
+        )
+        return detokenizer
+
+    def _finish(self, entry: _Open, output: CompletionOutput, reason: str) -> None:
+        if entry.detokenizers and (detokenizer := entry.detokenizers.pop(output.index, None)):
+            detokenizer.finish()
+            output.text = detokenizer.text
+        output.finish_reason = reason
+        entry.unfinished -= 1
+        if not entry.unfinished:
+            del self._open[entry.request.request_id]
+
+
+def _add_prompt(request: RequestOutput, delta: PromptDelta) -> None:
+    request.cached_tokens = delta.cached_tokens
+    if request.prompt_logprobs is not None:
+        request.prompt_logprobs += delta.logprobs
+    if request.prompt_top_logprobs is not None:
+        request.prompt_top_logprobs += delta.top

@@ -1,0 +1,82 @@
+"""Carries out a step's `SamplePlan` on the device, and never waits for it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from llmctl.runtime.executor.results import Sampled
+from llmctl.runtime.executor.sampler import penalize, sample
+from llmctl.runtime.scheduler.sample_plan import MAX_COUNT, Counts, EditedRows, SamplePlan, ScoredRows
+
+
+class LogitsProcessor:
+    def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
+        self._device, self._pinned = device, device.type == "cuda"
+        self._counts = torch.empty((num_slots + 1, vocab_size), dtype=torch.int16, device=device)
+        """What each slot's sequence has seen of each token, for its penalties. The last slot is spare."""
+
+    def sample(
+        self,
+        logits: torch.Tensor,
+        settings: torch.Tensor,
+        plan: SamplePlan,
+        draws: torch.Tensor,
+        finish: Callable[[], Callable[[], float]],
+    ) -> Sampled:
+        """Fill `draws` from the first rows of `logits`. `finish` is called last, and gives the `wait`."""
+        draws.copy_(sample(logits[: len(draws)], settings))
+        candidates = []
+        for edited in plan.edited:
+            scores = self._redraw(logits, settings, edited, draws)
+            if edited.top:
+                candidates.append((edited.rows, *self._likeliest(scores.log_softmax(1), edited.top)))
+        scored = [self._score(logits, rows) for rows in plan.scored]
+        return Sampled(self._to_host(draws), candidates, scored, finish())
+
+    def _redraw(
+        self, logits: torch.Tensor, settings: torch.Tensor, edited: EditedRows, draws: torch.Tensor
+    ) -> torch.Tensor:
+        """Edits are made in float32. In 16 bits, a large bias would round tokens' differences away."""
+        rows = self._to_device(edited.rows)
+        scores = logits.index_select(0, rows).float()
+        if len(edited.places):
+            scores.view(-1).index_add_(0, self._to_device(edited.places), self._to_device(edited.amounts))
+        if edited.penalties is not None:
+            slots = self._to_device(edited.slots)
+            self._load_counts(edited.counts)
+            penalize(scores, self._counts, slots, self._to_device(edited.penalties))
+        own = sample(scores, settings.index_select(0, rows))
+        draws.index_copy_(0, rows, own)
+        if edited.penalties is not None:
+            places, counts = torch.add(own[:, 0], slots, alpha=scores.shape[1]), self._counts.view(-1)
+            counts.index_copy_(0, places, counts.index_select(0, places).clamp_(0, MAX_COUNT - 1).add_(1))
+        return scores
+
+    def _load_counts(self, loads: list[Counts]) -> None:
+        if loads:
+            places = np.concatenate([slot * self._counts.shape[1] + ids for slot, ids, _ in loads])
+            counts = np.concatenate([each.counts for each in loads])
+            self._counts.index_fill_(0, self._to_device(np.array([each.slot for each in loads])), 0)
+            self._counts.view(-1).index_copy_(0, self._to_device(places), self._to_device(counts))
+
+    def _score(
+        self, logits: torch.Tensor, rows: ScoredRows
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        logprobs = logits[rows.first : rows.first + len(rows.targets)].log_softmax(1, dtype=torch.float32)
+        own = logprobs.gather(1, self._to_device(rows.targets)[:, None])[:, 0]
+        return self._to_host(own), *self._likeliest(logprobs, rows.top)
+
+    def _likeliest(self, logprobs: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        if not count:
+            return torch.empty(0), torch.empty(0)
+        values, ids = logprobs.topk(count)
+        return self._to_host(ids), self._to_host(values)
+
+    def _to_device(self, values: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(values)
+        return tensor.pin_memory().to(self._device, non_blocking=True) if self._pinned else tensor
+
+    def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._pinned)
+        return host.copy_(tensor, non_blocking=True)
