@@ -133,10 +133,6 @@ class ModelConfig:
             return getattr(self.layers[0].feed_forward, name)
         if name == "windows":
             return tuple(getattr(spec, "window", 0) or None for spec in self.cache_specs)
-        if name == "layer_parameters":
-            return self.block_parameters // self.num_layers
-        if name == "products":
-            return {key: (gemm.depth, gemm.widths) for key, gemm in self.layers[0].gemms.items()}
         raise AttributeError(name)
 
 

@@ -1,6 +1,6 @@
 """The names under which checkpoints store the scales of an FP8 KV cache."""
 
-from collections.abc import Container
+from typing import Protocol
 
 SPELLINGS = (
     "self_attn.{0}_proj.{0}_scale",  # ModelOpt
@@ -15,7 +15,11 @@ NAMES = frozenset(spelling.format(kind) for spelling in SPELLINGS for kind in "k
 """Inside a layer."""
 
 
-def find_kv_scale(stored: Container[str], layer: int, kind: str) -> str | None:
+class Names(Protocol):
+    def __contains__(self, name: str, /) -> bool: ...
+
+
+def find_kv_scale(stored: Names, layer: int, kind: str) -> str | None:
     """The name of a layer's scale, if it has one. `kind` is `k` or `v`."""
     names = (f"model.layers.{layer}.{spelling.format(kind)}" for spelling in SPELLINGS)
     return next((name for name in names if name in stored), None)

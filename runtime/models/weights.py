@@ -108,7 +108,8 @@ class WeightReader:
         first, second = (self._norm(reader.full_name(name), config.stream_scale, 1.0) for name in spec.norms)
         gain = config.residual_scale / config.stream_scale
         after = [self._norm(reader.full_name(name), 1.0, gain) for name in spec.output_norms or ()]
-        return Layer(first, cast(Mixer, mixer), second, feed_forward, *after, extras=self._extras(index))
+        third, fourth = after or (None, None)
+        return Layer(first, cast(Mixer, mixer), second, feed_forward, third, fourth, self._extras(index))
 
     def _norm(self, name: str, divisor: float, gain: float) -> Norm:
         """A norm whose input comes divided by `divisor`, and whose output is multiplied by `gain`."""

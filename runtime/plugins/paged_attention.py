@@ -102,7 +102,7 @@ class PagedAttention(AttentionParams, LayerPlugin):
         return self._attend(q[None, rows].transpose(1, 2), kv, visible, step)[0].transpose(0, 1).flatten(1)
 
     def _gather(self, places: torch.Tensor, tables: torch.Tensor, step: AttentionState) -> torch.Tensor:
-        """The cache at `[sequences, keys]` positions, as `[sequences, kv_heads, 2, keys, head_dim]`."""
+        """The KV cache at `[sequences, keys]` positions, as `[sequences, kv_heads, 2, keys, head_dim]`."""
         block_size = step.cache.shape[3]
         planes = torch.arange(0, 2 * self.num_kv_heads * block_size, block_size, device=places.device)
         block = step.blocks[tables[:, None] + places // block_size].long()

@@ -11,7 +11,7 @@ TYPES = {16: torch.float16, 32: torch.float32}
 
 @dataclass(frozen=True)
 class Rescale(Plugin):
-    name = "rescale"
+    name = "llmctl_rescale"  # Users may have a plugin named `rescale` already.
 
     factor: float
     output_bits: int = 0

@@ -154,7 +154,7 @@ def test_a_subclass_does_not_replace_its_parent(plugin_file, tiny_llama):
     ]
 
 
-@pytest.mark.parametrize("name", ["paged_attention", "lora", "all_reduce", "rescale"])
+@pytest.mark.parametrize("name", ["paged_attention", "lora", "all_reduce", "llmctl_rescale"])
 def test_a_built_in_name_is_refused(name, plugin_file, tiny_llama):
     plugin_file.write_text(CODE.replace('"soft_cap"', repr(name)))
     with pytest.raises(InputError, match=f"'{name}' is the name of a built-in plugin"):
