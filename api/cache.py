@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 SIDE_FILES = {
     "digests": DIGEST,
-    "tokenizers": rf"{DIGEST}\.json",
+    "tokenizers": rf"{DIGEST}(-\d+)?\.json",
     "tensorrt": DIGEST,
     "logs": rf"build-{DIGEST}\.log",
     "locks": rf"(checkpoint|engine)s-.*-{DIGEST}",

@@ -135,7 +135,7 @@ def test_a_caller_survives_a_ranks_death_and_can_start_again(engine, monkeypatch
     with closing(spawn(2)) as ranks:
         recipe = engine.recipe
         recipe.runtime.kv_cache_config.free_gpu_memory_fraction = 1e-9
-        with pytest.raises(LlmctlError, match="no memory is left for the cache"):
+        with pytest.raises(LlmctlError, match="no memory is left for the KV cache"):
             engine.start(recipe, ranks)
     assert set(psutil.Process().children()) == before
 
