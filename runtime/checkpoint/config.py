@@ -124,17 +124,6 @@ class ModelConfig:
         normed = all(layer.output_norms for layer in self.layers)
         return self.embedding_scale if normed else self.residual_scale
 
-    # These describe the first layer alone. They go once their callers read `layers` or `cache_specs`.
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("num_heads", "num_kv_heads", "head_dim"):
-            return getattr(self.layers[0].mixer, name)
-        if name == "intermediate_size":
-            return getattr(self.layers[0].feed_forward, name)
-        if name == "windows":
-            return tuple(getattr(spec, "window", 0) or None for spec in self.cache_specs)
-        raise AttributeError(name)
-
 
 def _first(key: str, *configs: Config) -> Any:
     return next((config[key] for config in configs if config.get(key) not in (None, [])), None)

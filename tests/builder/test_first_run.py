@@ -7,7 +7,7 @@ import torch
 
 from llmctl.builder.reference import make_probes
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.artifact.program import Program
+from llmctl.runtime.artifact.program import GRAPH_VERSION, Program
 from llmctl.runtime.backends.tensorrt.library import PlanError
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint.limits import Limits
@@ -72,6 +72,14 @@ def test_auto_moves_to_torch_loudly(spoil, words, load, caplog):
     assert load(spoil=spoil, may_fall_back=True).name == "torch"
     (warning,) = [record for record in caplog.records if record.levelno == logging.WARNING]
     assert words in warning.getMessage()
+
+
+@pytest.mark.parametrize(("may_fall_back", "backend"), [(True, "torch"), (False, "tensorrt")])
+def test_outdated_plans_still_run_with_a_warning(may_fall_back, backend, load, engine, caplog, monkeypatch):
+    assert Program.read(engine.folder).graph_version == GRAPH_VERSION
+    monkeypatch.setattr(tensorrt_start, "outdated", lambda program, setup: "misread something")
+    assert load(may_fall_back=may_fall_back).name == backend
+    assert "misread something; `llmctl build --engine" in caplog.text
 
 
 def test_a_plan_altered_after_it_passed_never_reaches_tensorrt(load, engine):
