@@ -153,6 +153,8 @@ def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(two_layers
         print(f"batch {batch}: scores spread {expected.std():.3f}, off by {error:.3f}, FP8 {noise:.3f}")
         assert error < 1.4 * noise < 0.3 * expected.std()
     generate(executor, random_prompts([9, 77]), max_tokens=3, top_k=5, top_p=0.5, prompt_logprobs=True)
+    edits = {"repetition_penalty": 1.2, "logit_bias": {5: 1}, "top_logprobs": 3}
+    generate(executor, random_prompts([9] * 300), max_tokens=3, **edits)
     assert compiled == []
 
 

@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from llmctl.runtime.backends import plain_ops
-from llmctl.runtime.executor.sampler import sample_reference
+from llmctl.runtime.executor.sampler import penalize_reference, sample_reference
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.common import new_rows
@@ -15,7 +15,7 @@ from llmctl.runtime.kernels.lora import Gate, lora
 from llmctl.runtime.kernels.lora_args import SPLIT_ROWS
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.norm import add_norm
-from llmctl.runtime.kernels.sampling import sample
+from llmctl.runtime.kernels.sampling import penalize, sample
 from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.params import SamplingParams
@@ -156,6 +156,29 @@ def test_sampling_matches_token_for_token(vocab, dtype):
     got, expected = sample(logits, settings), sample_reference(logits, settings)
     assert got[:, 0].tolist() == expected[:, 0].tolist()
     torch.testing.assert_close(got.view(F32)[:, 1], expected.view(F32)[:, 1], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("options", [{}, {"top_k": 5, "top_p": 0.5, "logprobs": True}])
+def test_a_draw_from_logits_that_are_not_finite_says_so(options):
+    logits = random_tensor((5, 5000), F16, DEVICE, 2.0)
+    logits[0, 4500], logits[1, 7], logits[2], logits[3] = torch.nan, torch.inf, torch.nan, -torch.inf
+    settings = sampling_settings([SamplingParams(**options)] * 5, 5000, DEVICE)
+    for draws in (sample(logits, settings), sample_reference(logits, settings)):
+        assert draws[:4, 0].tolist() == [0] * 4
+        assert str(draws.view(F32)[:4, 1].tolist()) == "[nan, nan, nan, -inf]"
+        assert draws.view(F32)[4, 1].isfinite()
+
+
+def test_penalties():
+    scores, slots = random_tensor((3, 5000), F32, DEVICE, 2.0), torch.tensor([3, 0, 1], device=DEVICE)
+    counts = random_tensor((4, 5000), F32, DEVICE, 1.0).to(torch.int16).clamp(min=-1)
+    penalties = torch.tensor([[1.5, 0.25, 0.5], [1, 0, 0], [0.5, -1, 0]], device=DEVICE)
+    got, expected = scores.clone(), scores.clone()
+    penalize(got, counts, slots, penalties)
+    penalize_reference(expected, counts, slots, penalties)
+    torch.testing.assert_close(got, expected)
+    assert (got != scores).any(1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize(
