@@ -14,7 +14,7 @@ from llmctl.recipes.errors import InputError
 T = TypeVar("T")
 
 MAX_CHARACTERS = 2**25
-MAX_VALUES = 2**22
+MAX_VALUES = 2**21
 """The most numbers, strings, lists and objects in one record."""
 MAX_PROBLEMS = 20
 
