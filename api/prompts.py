@@ -182,7 +182,7 @@ def _setting(record: Record, name: str) -> Any:
         return record.structure(name) if re.fullmatch(r'\s*\[\s*(".*"\s*)?\]\s*', value, re.DOTALL) else value
     if record.is_row and name in ("stop_token_ids", "bad_token_ids") and value.count("[") < 2:
         return record.token_ids(name) if value.strip("[ ]") else []
-    if record.is_row:
+    if isinstance(value, str) and name not in ("stop", "bad_words"):
         with contextlib.suppress(ValueError, RecursionError):  # SamplingParams says what the field takes.
             value = json.loads(re.sub(r"^\s*(\d+),(\d\d?)\s*$|^\s*0,(\d+)\s*$", _with_point, value.lower()))
     return int(value) if isinstance(value, float) and value.is_integer() else value

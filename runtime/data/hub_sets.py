@@ -45,6 +45,7 @@ def stream(wanted: HubSet, default_split: str) -> Iterator[Record]:
         builder = datasets.load_dataset_builder(wanted.name, wanted.subset)
         files = builder.config.data_files
         is_parquet = builder.name == "parquet" and not (builder.config.columns or builder.config.filters)
+        is_parquet = is_parquet and all(url.startswith("hf://") for urls in files.values() for url in urls)
         splits = files if is_parquet else builder.as_streaming_dataset()
         names = list(map(str, splits))
         if wanted.split and wanted.split not in names:
@@ -68,12 +69,12 @@ def _parquet_rows(urls: Iterable[str]) -> Iterator[dict[str, Any]]:
     `datasets` has Arrow's own threads read ahead through a Python file. They outlive a stream that is left
     early, and one that asks for the GIL while the interpreter ends aborts the process.
     """
-    import fsspec
     import pyarrow.parquet
+    from huggingface_hub import HfFileSystem
 
     for url in urls:
         with (
-            fsspec.open(url) as raw,
+            HfFileSystem().open(url, "rb") as raw,
             pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file,
         ):
             for batch in file.iter_batches(BATCH_ROWS, use_threads=False):

@@ -17,7 +17,7 @@ from llmctl.runtime.data.record import MAX_CHARACTERS, MAX_VALUES, Record, too_l
 MAX_DEPTH = 100
 _CHUNK = 2**20
 
-_STRING_OR_ODD_NUMBER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|(\bNaN\b|-?\bInfinity\b)|(?<!\d)\d{1000}')
+_STRING_OR_ODD_NUMBER = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|\b(NaN|Infinity)\b|(?<!\d)\d{1000}')
 _MANY_DIGITS = re.compile(r"\d(?<!\d\d)\d{999}")
 _LONE_SURROGATE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _MARK = "\ufdd0"
@@ -69,8 +69,8 @@ class _Source:
     def _mended(self, text: str) -> str:
         """Python's `json` writes three things that ijson mishandles.
 
-        It refuses NaN, turns half of a surrogate pair into "?", and corrupts its own state on an integer
-        with more digits than Python converts.
+        It refuses NaN and Infinity, turns half of a surrogate pair into "?", and corrupts its own state on
+        an integer with more digits than Python converts.
         """
         if "NaN" in text or "Infinity" in text or _MANY_DIGITS.search(text):
             text = _STRING_OR_ODD_NUMBER.sub(self._mended_number, text)
@@ -82,7 +82,7 @@ class _Source:
     def _mended_number(self, match: re.Match[str]) -> str:
         if not match.lastindex:
             raise InputError(f"{self._path}:{self._lines.number}: a number has too many digits")
-        return match[1] or "null"
+        return match[1] or {"NaN": "null", "Infinity": "1e999"}[match[2]]
 
 
 class _Parser:

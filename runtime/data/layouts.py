@@ -45,7 +45,8 @@ def has_empty_text(record: Record) -> bool:
 
 def instruction_of(record: Record) -> tuple[str, str | None] | None:
     """An Alpaca record's request, which is its instruction and then its input, and its answer."""
-    if not record.find("instruction") or record.find(*set(TEXT_FIELDS) - {"text", "input"}):
+    is_filled = record.find("instruction") or ("instruction" in record.blank and record.find("input"))
+    if not is_filled or record.find(*set(TEXT_FIELDS) - {"text", "input"}):
         return None
 
     def text(*names: str) -> str | None:
@@ -54,7 +55,7 @@ def instruction_of(record: Record) -> tuple[str, str | None] | None:
             return str(record.fields[name])
         return record.text(name) if name else None
 
-    request = "\n\n".join(filter(None, [record.text("instruction"), text(*INSTRUCTION_INPUT)]))
+    request = "\n\n".join(filter(None, [text("instruction"), text(*INSTRUCTION_INPUT)]))
     return request, text(*INSTRUCTION_OUTPUT)
 
 

@@ -108,6 +108,10 @@ class _Window:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt_ids: Sequence[int]) -> None:
         self._decode = decode
+        self._ids: list[int] = []
+        self._num_settled = 0  # The first ids, which are only context.
+        self._decoded = ""
+        self._taken = 0  # How many characters of `_decoded` have been handed out.
         self._restart(self._context(prompt_ids))
 
     def push(self, token_id: int) -> str | None:
@@ -151,4 +155,4 @@ class _Window:
     def _restart(self, settled: list[int]) -> None:
         self._ids, self._num_settled = settled, len(settled)
         self._decoded = self._decode(settled)
-        self._taken = len(self._decoded)  # How many of its characters have been handed out.
+        self._taken = len(self._decoded)

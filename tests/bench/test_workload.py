@@ -131,3 +131,21 @@ def test_sharegpt_gives_the_first_question_and_its_answer_s_length(tmp_path, cap
 def test_wrong_requests_are_named_by_line(tmp_path, record, config, message):
     with pytest.raises(InputError, match=message):
         make(dataset=saved(tmp_path, {"input_ids": [1]}, record), **config)
+
+
+def test_an_alpaca_record_asks_its_instruction_and_a_folder_gives_its_test_split(tmp_path):
+    rows = [{"instruction": "Sort.", "input": given, "output": "1 2"} for given in ("2 1", "")]
+    (tmp_path / "test.json").write_text(json.dumps(rows))
+    (tmp_path / "dev.json").write_text('["not this"]')
+    workload = make(TOKENIZER, dataset=str(tmp_path))
+    assert list(map(TOKENIZER.decode, workload.prompts)) == ["Sort.\n\n2 1", "Sort."]
+    assert workload.output_lengths == [3, 3]
+
+
+def test_a_text_with_a_token_that_the_model_lacks_is_named(tmp_path):
+    (tmp_path / "a.txt").write_text("fine\na <|user|>")
+    with pytest.raises(InputError, match=r"a\.txt:2: the text holds '<\|user\|>'"):
+        make_workload(
+            BenchConfig(dataset=str(tmp_path / "a.txt")),
+            Target(257, Limits(16, 256, 300, 16), TOKENIZER, False),
+        )

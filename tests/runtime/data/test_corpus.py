@@ -237,7 +237,8 @@ def test_an_instruction_is_read_with_its_input_and_its_answer(tmp_path):
         {"instruction": "1 + 1?", "input": "", "output": 2},
         {"instruction": "Who?", "context": "Ann ran.", "response": "Ann", "category": "qa"},
         {"instruction": "Hi", "input": "", "output": "Ho", "text": "### Hi Ho"},
+        {"instruction": "", "input": "a", "output": "b"},
     ]
     (tmp_path / "a.json").write_text(json.dumps(rows))
-    expected = ["Sort.\n\n2 1\n\n1 2", "1 + 1?\n\n2", "Who?\n\nAnn ran.\n\nAnn", "### Hi Ho"]
+    expected = ["Sort.\n\n2 1\n\n1 2", "1 + 1?\n\n2", "Who?\n\nAnn ran.\n\nAnn", "### Hi Ho", "a\n\nb"]
     assert list(read_texts(tmp_path / "a.json")) == expected

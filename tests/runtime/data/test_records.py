@@ -181,7 +181,7 @@ def test_only_a_files_one_object_wraps_records_and_never_under_a_fields_name(tmp
 
 odd_texts = st.lists(st.sampled_from(["\\", '"', "NaN", "ud83d", "\ud83d", "\ude00", ", ", "\0", "9" * 1000]))
 json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | odd_texts.map("".join),
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | odd_texts.map("".join),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner),
     max_leaves=8,
 )
