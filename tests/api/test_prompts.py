@@ -17,7 +17,7 @@ from llmctl import LLM, InputError, SamplingParams
 from llmctl.api.handle import FailedOutput
 from llmctl.api.prompts import checked_prompts
 from llmctl.cli.app import app
-from tests.tiny_models import VOCAB, byte_tokenizer, save_tiny_model
+from tests.tiny_models import VOCAB, byte_tokenizer, reference_model, save_tiny_model
 
 TURNS = "{% for m in messages %}{{ m | tojson }}<|end|>{% endfor %}{{ '>' if add_generation_prompt }}"
 CALL = {"id": "c1", "function": {"name": "f"}}
@@ -225,3 +225,31 @@ def test_an_echoed_prompt_stays_text(run):
     stdout = run(["\x1b]0;title\x07", {"id": "\x1b[2J", **CHAT}], "--max-tokens 1").stdout
     assert "> \\x1b]0;title\\x07\n" in stdout
     assert "> [\\x1b[2J] dry\n" in stdout
+
+
+def test_biases_bans_and_top_logprobs_are_flags_and_print_as_strict_json(run, folder, tokenizer):
+    with torch.no_grad():
+        scores = reference_model(folder)(torch.tensor([tokenizer.encode("Hi")])).logits[0].log_softmax(-1)
+    first, second = scores[-1].topk(2).indices.tolist()
+    flags = "--json --max-tokens 1 --top-logprobs 2 --prompt-logprobs"
+    rows = [
+        "Hi",
+        {"prompt": "Hi", "logit_bias": {"257": 99}, "skip_special_tokens": False, "id": [1e308 * 10]},
+    ]
+    plain, biased = lines(run(rows, flags))
+    assert plain["outputs"][0]["top_logprobs"] == [
+        pytest.approx({str(token): scores[-1, token].item() for token in (first, second)}, abs=1e-4)
+    ]
+    assert [int(next(iter(top))) for top in plain["prompt_top_logprobs"]] == scores[:-1].argmax(-1).tolist()
+    assert biased["outputs"][0]["text"] == "<|user|>"
+    a, b = tokenizer.encode("ab", add_special_tokens=False)
+    for flags, expected in (
+        (f"--bad-token-id {first}", second),
+        (f"--logit-bias {a}=99 --logit-bias {b}=50 --bad-word a", b),
+    ):
+        assert lines(run(["Hi"], f"--json --max-tokens 1 {flags}"))[0]["outputs"][0]["token_ids"] == [
+            expected
+        ]
+    banned = " ".join(f"--logit-bias {token}=-inf" for token in range(1, VOCAB))
+    (line,) = lines(run(["Hi"], f"--json --max-tokens 1 --top-logprobs 2 {banned}"))
+    assert line["outputs"][0]["top_logprobs"][0]["0"] == 0
