@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,12 +32,14 @@ Mark = tuple[int, int, str | None]
 """How far a continuation has come: characters, tokens and the finish reason."""
 
 
-@dataclass
-class _Seen:
-    """How far one stream has read."""
+@dataclass(eq=False)
+class _Stream:
+    """One reader of a request."""
 
-    count: int = 0
-    marks: dict[int, Mark] = field(default_factory=dict)
+    wake: Callable[[], object]
+    changed: deque[int] = field(default_factory=deque)
+    """The continuations that it has to look at, so that it need not look at all `n`."""
+    seen: dict[int, Mark] = field(default_factory=dict)
 
 
 class RequestHandle:
@@ -52,11 +55,11 @@ class RequestHandle:
         """Its `LLM`, which would shut down if it were collected."""
         self._cancel = cancel
         self._ended = threading.Event()
-        self._listeners: list[Callable[[], object]] = []
+        self._streams: list[_Stream] = []
         self._error: BaseException | None = None
         self._output: RequestOutput | None = None
-        # The client changes the output in place. Readers go by this log of where it has got to.
-        self._marks: list[tuple[int, Mark]] = []
+        # The client changes the output in place. Readers go by these marks, which it sets between steps.
+        self._marks: dict[int, Mark] = {}
 
     @property
     def done(self) -> bool:
@@ -90,39 +93,42 @@ class RequestHandle:
         return wait().__await__()
 
     def __iter__(self) -> Generator[Delta, None, None]:
-        changed, seen = threading.Event(), _Seen()
-        with self._listening(changed.set):
+        changed = threading.Event()
+        with self._streaming(changed.set) as stream:
             while True:
                 changed.clear()
                 done = self.done
-                yield from self._news(seen)
+                yield from self._news(stream)
                 if done:
                     break
                 changed.wait()
         self.result()
 
     async def __aiter__(self) -> AsyncGenerator[Delta, None]:
-        changed, seen, loop = asyncio.Event(), _Seen(), asyncio.get_running_loop()
-        with self._listening(lambda: loop.call_soon_threadsafe(changed.set)):
+        changed, loop = asyncio.Event(), asyncio.get_running_loop()
+        with self._streaming(lambda: loop.call_soon_threadsafe(changed.set)) as stream:
             while True:
                 changed.clear()
                 done = self.done
-                for delta in self._news(seen):
+                for delta in self._news(stream):
                     yield delta
                 if done:
                     break
                 await changed.wait()
         self.result()
 
-    def publish(self, output: RequestOutput, indices: list[int]) -> None:
-        """For the client: these of the continuations have grown or ended."""
-        self._output = output
-        for index in indices:
-            one = output.outputs[index]
-            self._marks.append((index, (len(one.text), len(one.token_ids), one.finish_reason)))
-        if output.finished:
+    def mark(self, output: RequestOutput, index: int) -> None:
+        """For the client: this continuation has grown or ended. `publish` follows, once for all."""
+        self._output, one = output, output.outputs[index]
+        self._marks[index] = len(one.text), len(one.token_ids), one.finish_reason
+        for stream in tuple(self._streams):
+            stream.changed.append(index)
+
+    def publish(self, *, finished: bool) -> None:
+        if finished:
             self._ended.set()
-        self._notify()
+        if self._streams:
+            self._notify()
 
     def fail(self, error: BaseException, *, refused: bool = False) -> None:
         """For the client: the request has failed by itself, which is `refused`, or the executor has."""
@@ -131,24 +137,23 @@ class RequestHandle:
         self._notify()
 
     def _notify(self) -> None:
-        for listener in tuple(self._listeners):
+        for stream in tuple(self._streams):
             with contextlib.suppress(RuntimeError):  # Its event loop has closed.
-                listener()
+                stream.wake()
 
     @contextlib.contextmanager
-    def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
-        self._listeners.append(listener)
+    def _streaming(self, wake: Callable[[], object]) -> Iterator[_Stream]:
+        self._streams.append(stream := _Stream(wake))
+        stream.changed.extend(list(self._marks))
         try:
-            yield
+            yield stream
         finally:
-            self._listeners.remove(listener)
+            self._streams.remove(stream)
             self.cancel()
 
-    def _news(self, seen: _Seen) -> Iterator[Delta]:
-        new = self._marks[seen.count :]
-        seen.count += len(new)
-        for index, mark in sorted(dict(new).items()):
-            last = seen.marks.get(index, (0, 0, None))
+    def _news(self, stream: _Stream) -> Iterator[Delta]:
+        for index in sorted({stream.changed.popleft() for _ in range(len(stream.changed))}):
+            mark, last = self._marks[index], stream.seen.get(index, (0, 0, None))
             if mark != last and self._output:
-                seen.marks[index], one = mark, self._output.outputs[index]
+                stream.seen[index], one = mark, self._output.outputs[index]
                 yield Delta(index, one.text[last[0] : mark[0]], one.token_ids[last[1] : mark[1]], mark[2])

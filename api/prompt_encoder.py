@@ -32,13 +32,15 @@ class PromptEncoder:
     def encode(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
         """Raises InputError for anything that is no prompt."""
         if isinstance(prompt, Mapping):
-            refuse_media({key: value for key, value in prompt.items() if key != "type"})
+            if has_more := not prompt.keys() <= set(_CONTENT_KEYS):
+                refuse_media({key: value for key, value in prompt.items() if key != "type"})
             key = next((key for key in _CONTENT_KEYS if prompt.get(key) is not None), None)
             if key is None:
                 raise InputError(
                     "a prompt that is a mapping needs `prompt`, `prompt_token_ids` or `messages`"
                 )
-            self._warn_of_unused(prompt, key)
+            if has_more:
+                self._warn_of_unused(prompt, key)
             if key == "messages":  # The template writes the special tokens that it wants.
                 prompt = self._need_tokenizer().format_chat(prompt[key], chat_options(prompt))
                 add_special_tokens = False

@@ -60,13 +60,16 @@ class ThreadClient:
         changes = self._client.apply(update)
         for order in changes.orders:
             self._thread.send(order)
-        for request, indices in changes.outputs.items():
-            if not request.finished:
-                self._handles[request.request_id].publish(request, indices)
-            elif error := changes.errors.get(request):
-                self._handles.pop(request.request_id).fail(InputError(error), refused=True)
+        handles = self._handles
+        for request, index in zip(changes.requests, changes.indices, strict=True):
+            handles[request.request_id].mark(request, index)
+        for request in dict.fromkeys(changes.requests):
+            if request not in changes.ended:
+                handles[request.request_id].publish(finished=False)
+            elif error := changes.ended[request]:
+                handles.pop(request.request_id).fail(InputError(error), refused=True)
             else:
-                self._handles.pop(request.request_id).publish(request, indices)
+                handles.pop(request.request_id).publish(finished=True)
 
     def _fail_all(self, error: BaseException) -> None:
         with self._lock:

@@ -19,12 +19,13 @@ from llmctl.runtime.text.tokenizer import Tokenizer
 
 @dataclass(slots=True)
 class Changes:
-    """What an update did."""
+    """What an update did. It holds no object for each token, which would keep the garbage collector busy."""
 
-    outputs: dict[RequestOutput, list[int]] = field(default_factory=dict)
-    """The requests that have grown or ended, each with the indices of its outputs that did."""
-    errors: dict[RequestOutput, str] = field(default_factory=dict)
-    """Those of them that have failed."""
+    requests: list[RequestOutput] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)
+    """Side by side: the outputs that have grown or ended."""
+    ended: dict[RequestOutput, str | None] = field(default_factory=dict)
+    """The requests that have no output left to finish, each with its error if it has failed."""
     orders: list[Cancel] = field(default_factory=list)
     """For the executor: outputs that have met a stop string, which only the client can see."""
 
@@ -90,12 +91,12 @@ class Client:
                 self._add_token(entry, token, changes)
         for ended in update.ended:
             if entry := self._open.get(ended.request_id):
-                unfinished = [output for output in entry.request.outputs if not output.finish_reason]
-                changes.outputs.setdefault(entry.request, []).extend(output.index for output in unfinished)
-                for output in unfinished:
-                    self._finish(entry, output, "error" if ended.error else "cancelled")
-                if ended.error:
-                    changes.errors[entry.request] = ended.error
+                for output in entry.request.outputs:
+                    if not output.finish_reason:
+                        changes.requests.append(entry.request)
+                        changes.indices.append(output.index)
+                        self._finish(entry, output, "error" if ended.error else "cancelled", changes)
+                changes.ended[entry.request] = ended.error
         return changes
 
     def take_cache_events(self) -> list[dict[str, Any]]:
@@ -106,7 +107,8 @@ class Client:
         output, reason = entry.request.outputs[delta.index], delta.finish_reason
         if output.finish_reason:
             return
-        changes.outputs.setdefault(entry.request, []).append(delta.index)
+        changes.requests.append(entry.request)
+        changes.indices.append(delta.index)
         output.token_ids.append(delta.token_id)
         output.token_times.append(delta.time)
         if output.logprobs is not None:
@@ -120,7 +122,7 @@ class Client:
                 reason = "stop"
             output.text = detokenizer.text
         if reason:
-            self._finish(entry, output, reason)
+            self._finish(entry, output, reason, changes)
 
     def _new_detokenizer(self, entry: _Open, index: int) -> Detokenizer:
         assert self.tokenizer
@@ -135,7 +137,7 @@ class Client:
         )
         return detokenizer
 
-    def _finish(self, entry: _Open, output: CompletionOutput, reason: str) -> None:
+    def _finish(self, entry: _Open, output: CompletionOutput, reason: str, changes: Changes) -> None:
         if entry.detokenizers and (detokenizer := entry.detokenizers.pop(output.index, None)):
             detokenizer.finish()
             output.text = detokenizer.text
@@ -143,6 +145,7 @@ class Client:
         entry.unfinished -= 1
         if not entry.unfinished:
             del self._open[entry.request.request_id]
+            changes.ended[entry.request] = None
 
 
 def _add_prompt(request: RequestOutput, delta: PromptDelta) -> None:

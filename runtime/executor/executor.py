@@ -103,7 +103,7 @@ class Executor:
         scored = plan_scores(step, sequences)
         edited = plan_edits(step, sequences, self._setup.checkpoint.config.vocab_size)
         sampled = self.runner.sample(SamplePlan(edited, [rows for _, rows in scored]))
-        outputs = [(row, sequence) for row, sequence in enumerate(sequences) if sequence.num_in_flight]
+        outputs = {sequence: row for row, sequence in enumerate(sequences) if sequence.num_in_flight}
         drafts = {row: (step.drafts[row], rows) for row, rows in step.draft_rows().items()}
         return Drawn(outputs, drafts, [sequence for sequence, _ in scored]), sampled
 

@@ -74,9 +74,9 @@ class InprocClient:
         changes = self.client.apply(update)
         for order in changes.orders:
             self.client.apply(self.executor.handle(order))
-        for error in changes.errors.values():
+        for error in filter(None, changes.ended.values()):
             raise InputError(error)
-        return list(changes.outputs)
+        return list(dict.fromkeys(changes.requests))
 
     def _observe(self, request_id: int, start: int, logits: torch.Tensor) -> None:
         assert self.observe_logits

@@ -4,8 +4,7 @@ import logging
 import random
 from array import array
 from collections.abc import Iterable, Sequence
-
-import numpy as np
+from numbers import Integral
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.models.setup import Setup
@@ -42,19 +41,18 @@ class Intake:
                 "set runtime.enable_chunked_prefill, or raise the limit"
             )
         try:
-            tokens = array("i", prompt_ids)
+            tokens = array("I", prompt_ids).tolist()
         except (TypeError, OverflowError):
-            raise InputError(f"a prompt's token ids must be integers in {self._vocabulary}") from None
-        ids = np.frombuffer(tokens, np.uint32)
-        if ids.max() >= self._vocab_size:
-            raise InputError(f"the prompt's token id {tokens[ids.argmax()]} is outside {self._vocabulary}")
-        return tokens.tolist()
+            tokens = []
+        if not tokens or max(tokens) >= self._vocab_size:
+            raise self._bad_token(prompt_ids)
+        return tokens
 
     def sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
         self._check(params)
         seeds = self._entropy if params.seed is None else random.Random(f"{params.seed}")
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-        stop_ids = self._known(params.stop_token_ids or ())
+        stop_ids = self._known(params.stop_token_ids) if params.stop_token_ids else frozenset()
         return Sampling(
             max_len=min(prompt_len + params.max_tokens, self._limits.max_seq_len),
             seeds=[seeds.getrandbits(64) for _ in range(params.n)],
@@ -66,7 +64,7 @@ class Intake:
             length_penalty=params.length_penalty,
             penalties=penalties if params.penalizes else None,
             logit_bias=dict(params.logit_bias or {}),
-            banned=self._banned(params),
+            banned=self._banned(params) if params.bad_token_ids or params.bad_words else [],
             min_tokens=min(params.min_tokens, self._limits.max_seq_len),
             stop_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_ids,
             cache_priority=params.cache_priority,
@@ -74,6 +72,12 @@ class Intake:
             prompt_logprobs=params.prompt_logprobs,
             top_logprobs=min(params.top_logprobs, self._vocab_size),
         )
+
+    def _bad_token(self, prompt_ids: Sequence[int]) -> InputError:
+        for token in prompt_ids:
+            if isinstance(token, Integral) and abs(token) < 2**31 and not 0 <= token < self._vocab_size:
+                return InputError(f"the prompt's token id {token} is outside {self._vocabulary}")
+        return InputError(f"a prompt's token ids must be integers in {self._vocabulary}")
 
     def _check(self, params: SamplingParams) -> None:
         if params.stop_strings and not self._tokenizer:

@@ -22,8 +22,8 @@ from llmctl.runtime.scheduler.sequence import Sequence
 class Drawn:
     """Whose the results of a step are."""
 
-    outputs: list[tuple[int, Sequence]]
-    """The rows whose draw is an output token."""
+    outputs: dict[Sequence, int]
+    """The sequences whose draw is an output token, and their rows."""
     drafts: dict[int, tuple[Draft, range]]
     """By row, with the rows of the draft's own draws."""
     scored: list[Sequence]
@@ -97,7 +97,7 @@ class Requests:
                     PromptDelta(sequence.request_id, cached, scores.logprobs.tolist(), scores.top)
                 )
         tokens, logprobs, beam_rows = results.tokens, results.logprobs, dict[Sequence, int]()
-        for row, sequence in drawn.outputs:
+        for sequence, row in drawn.outputs.items():
             sequence.num_in_flight -= 1
             if sequence.finished:
                 continue

@@ -23,15 +23,12 @@ class LogitRules:
         self.forbids = bool(sampling.banned or sampling.min_tokens) or -np.inf in always.values()
         self.depend_on_tokens = bool(self._endings or sampling.penalties)
         """Whether a draw's edits depend on the draws before it, so that drafts can't be verified at once."""
-        self._lasting = self.depend_on_tokens or bool(
-            always or sampling.top_logprobs or sampling.beam_width > 1
-        )
+        self._lasting = _lasts(sampling)
 
     @classmethod
     def of(cls, sampling: Sampling, prompt_len: int) -> "LogitRules | None":
         """None for a request that plain draws serve."""
-        rules = cls(sampling, prompt_len)
-        return rules if rules.apply_after(prompt_len) else None
+        return cls(sampling, prompt_len) if sampling.min_tokens or _lasts(sampling) else None
 
     def apply_after(self, length: int) -> bool:
         """Whether the draw after so many tokens needs more than the plain sampler."""
@@ -46,3 +43,9 @@ class LogitRules:
             return self._always
         ids, amounts = self._always
         return np.append(ids, banned), np.append(amounts, np.full(len(banned), -np.inf, np.float32))
+
+
+def _lasts(sampling: Sampling) -> bool:
+    """Whether every draw needs more than the plain sampler."""
+    edits = sampling.logit_bias or sampling.banned or sampling.penalties
+    return bool(edits or sampling.top_logprobs or sampling.beam_width > 1)

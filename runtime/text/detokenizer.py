@@ -39,7 +39,7 @@ class Detokenizer:
         self._pieces: list[str] = []
         self._length = 0  # Of the pieces together.
         self._held = ""
-        self._text, self._num_joined, self._num_taken = "", 0, 0
+        self._text, self._num_joined = "", 0
 
     @property
     def text(self) -> str:
@@ -47,11 +47,6 @@ class Detokenizer:
             self._text += "".join(self._pieces[self._num_joined :])
             self._num_joined = len(self._pieces)
         return self._text
-
-    def take(self) -> str:
-        """What `text` has gained since the last call. Unlike reading `text`, it copies only what is new."""
-        new, self._num_taken = self._pieces[self._num_taken :], len(self._pieces)
-        return "".join(new)
 
     def push(self, token_id: int) -> bool:
         """Take the next token. True once a stop string has been met."""

@@ -2,11 +2,12 @@
 
 import json
 
-import datasets
 import pytest
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.data.corpus import check_calibration_texts, read_texts
+
+datasets = pytest.importorskip("datasets")
 
 CARD = """---
 configs:

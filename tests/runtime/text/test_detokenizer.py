@@ -13,9 +13,10 @@ def stream(tokenizer, ids, stop=(), prompt="b", **options):
     for count, token in enumerate(ids, 1):
         if detokenizer.push(token):
             met = met or count
-        taken += detokenizer.take()
+        assert detokenizer.text.startswith(taken)
+        taken = detokenizer.text
     detokenizer.finish()
-    assert taken + detokenizer.take() == detokenizer.text
+    assert detokenizer.text.startswith(taken)
     return detokenizer.text, met
 
 
