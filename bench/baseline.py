@@ -9,6 +9,7 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
+from llmctl.bench.baseline_experts import fill_experts
 from llmctl.bench.workload import Workload
 from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.checkpoint.config import ModelConfig
@@ -34,7 +35,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
         config.tie_word_embeddings = False
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for name, parameter in model.requires_grad_(False).named_parameters():
+    for name, parameter in fill_experts(model, checkpoint, tensors):
         if name.endswith(("_proj.weight", "lm_head.weight")):
             part = Part.whole(name.removesuffix(".weight"), *parameter.shape)
             parameter.copy_(

@@ -12,6 +12,7 @@ from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import Probes, logit_error, probe_setup
 from llmctl.runtime.models.decoder import decode
 from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.plugins.base import LayerPlugin, Plugin
 from llmctl.runtime.text.tokenizer import load_tokenizer
 from llmctl.runtime.weights.linear import Linear
 
@@ -30,9 +31,9 @@ class TwinOps(PlainOps):
     amount that depends on the model. The distance between the halves measures that amount.
     """
 
-    def __init__(self, dtype: torch.dtype, pool: Executor) -> None:
+    def __init__(self, dtype: torch.dtype, pool: Executor, reader: WeightReader) -> None:
         super().__init__(dtype)
-        self._pool = pool
+        self._pool, self._reader = pool, reader
         self._generator = torch.Generator().manual_seed(0)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
@@ -41,6 +42,17 @@ class TwinOps(PlainOps):
         strips = (linear.rows(slice(at, at + rows)) for at in range(0, linear.width, rows))
         y = torch.cat(list(self._pool.map(lambda strip: strip.dense() @ x.T, strips))).T
         y = (y if linear.bias is None else y + linear.bias).to(self.dtype).contiguous()
+        return self._with_noise(y)
+
+    def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        """A layer's experts are read when their turn comes, so that the model is never in memory whole."""
+        if not isinstance(plugin, LayerPlugin) or all(name in self.state for name in plugin.state):
+            return super().plugin(plugin, x, *others)
+        return self._with_noise(
+            plugin(x, {**self.state, **self._reader.plugin_weights_of(plugin.layer)}, None, others)
+        )
+
+    def _with_noise(self, y: torch.Tensor) -> torch.Tensor:
         twin = y[len(y) // 2 :]
         twin.copy_(twin * (1 + NOISE * torch.randn(twin.shape, generator=self._generator)))
         return y
@@ -51,9 +63,10 @@ def make_probes(
 ) -> Probes:
     prompts, cpu = _prompts(checkpoint, limits, trust_remote_code), torch.device("cpu")
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        ops = TwinOps(dtype, pool)
+        reader = WeightReader(checkpoint, dtype, cpu, mapped=True)
+        ops = TwinOps(dtype, pool, reader)
         ops.state = prompt_state(probe_setup(checkpoint, cpu, dtype, limits), prompts * 2)
-        logits, twin = decode(ops, WeightReader(checkpoint, dtype, cpu, mapped=True).model()).chunk(2)
+        logits, twin = decode(ops, reader.model()).chunk(2)
     return Probes(prompts, logits.clone(), MARGIN * logit_error(twin, logits) + FLOOR)
 
 

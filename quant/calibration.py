@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llmctl.quant import modelopt_steps
+from llmctl.quant.experts import watching_experts
 from llmctl.quant.memory import is_out_of_memory, release_memory
 from llmctl.quant.own_samples import own_samples
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
@@ -80,8 +81,11 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
     texts = _read_dataset(wanted, tokenizer, count + extra, length, config.vocab_size)
 
     dtype = _working_dtype(config, device)
-    for _ in WeightReader(source, dtype, device, mapped=True).model().layers:
-        pass  # Refuses missing and damaged tensors, which `transformers` would replace or let through.
+    reader = WeightReader(source, dtype, device, mapped=True)
+    for index, _ in enumerate(reader.model().layers):
+        # Reading refuses missing and damaged tensors, which `transformers` would replace or let through.
+        reader.plugin_weights_of(index)
+    del reader
     model = modelopt_steps.load_model(source, dtype, device)
     dataset = wanted.dataset if texts else "self"
     with _advising(device, about_samples=True):
@@ -95,7 +99,8 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
         before = model_perplexity(model, held_out)
         logger.info("Calibrating on %d samples of %s (%s)", len(samples), dataset, device.type)
         size = group_size(recipe.quantization, config) if algo == "int4_awq" else None
-        modelopt_steps.measure_ranges(model, algo, recipe.quantization.kv_cache, samples, size)
+        with watching_experts(model) as coverage:
+            modelopt_steps.measure_ranges(model, algo, recipe.quantization.kv_cache, samples, size)
     modelopt_steps.export(model, _stored_dtype(source), folder)
     if algo == "int4_awq":
         finish_awq(source, Checkpoint.open(folder))
@@ -113,6 +118,7 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
         held_out_tokens=sum(len(sample) - 1 for sample in held_out),
         perplexity_before=before,
         perplexity_after=runtime_perplexity(Checkpoint.open(folder), held_out, device),
+        unseen_experts=coverage.unseen if algo == "fp8" else None,
     ).write(folder)
 
 

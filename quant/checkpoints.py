@@ -12,6 +12,7 @@ from llmctl.runtime.checkpoint import hub
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.fingerprint import fingerprint
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint.formats.fp8 import Fp8MethodStorage
 from llmctl.runtime.checkpoint.formats.modelopt import ALGO_NAMES
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.data.corpus import check_calibration_texts, local_path
@@ -104,9 +105,14 @@ def _file_versions(folder: Path) -> dict[Path, tuple[int, int]]:
 
 
 def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:
-    """Random weights are always in ModelOpt's format, also for the shape of another program's checkpoint."""
+    """Random weights are in ModelOpt's format, also for the shape of another program's checkpoint.
+
+    FP8 in blocks is the exception, since ModelOpt's format has nothing that runs the same kernels.
+    """
     (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0}))
     found = Checkpoint.open(source)
+    if isinstance(found.storage, Fp8MethodStorage) and found.storage.in_blocks and not wanted:
+        return
     if wanted:
         algo: str = wanted.algo
         kv_cache: str = wanted.kv_cache

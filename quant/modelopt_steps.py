@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
+from llmctl.quant.experts import expert_quantizer
 from llmctl.quant.memory import shrinking
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
@@ -147,8 +148,10 @@ def simulation(original: Path, quantized: Path, device: torch.device | None = No
     }
     for file in checkpoint.weight_files():
         for name, scale in load_file(file).items():
+            quantizer = expert_quantizer(model, name)
             for suffix, quantizer_name in quantizers.items():
-                if name.endswith(suffix):
+                if quantizer is None and name.endswith(suffix):
                     quantizer = model.get_submodule(name.removesuffix(suffix) + quantizer_name)
-                    quantizer.amax = (scale.float() * FP8_MAX).reshape(quantizer.amax.shape).to(model.device)
+            if quantizer is not None:
+                quantizer.amax = (scale.float() * FP8_MAX).reshape(quantizer.amax.shape).to(model.device)
     return model

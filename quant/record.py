@@ -33,12 +33,16 @@ class CalibrationRecord:
     held_out_tokens: int
     perplexity_before: float
     perplexity_after: float
+    unseen_experts: int | None = None
+    """How many experts, over all layers, no sample reached. None if no experts were calibrated."""
 
     @classmethod
     def read(cls, folder: Path) -> "CalibrationRecord | None":
         values = read_json(folder / FILE, required=False)
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(*(values[name] for name in names)) if values.keys() >= set(names) else None
+        fields = dataclasses.fields(cls)
+        if any(field.name not in values and field.default is dataclasses.MISSING for field in fields):
+            return None
+        return cls(**{field.name: values[field.name] for field in fields if field.name in values})
 
     def write(self, folder: Path) -> None:
         (folder / FILE).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n")
@@ -56,6 +60,11 @@ class CalibrationRecord:
         if wanted.algo == "int4_awq":
             remedy = f"small models suffer most from INT4: try algo: fp8 or a smaller group_size, or {remedy}"
         self._note_a_small_cpu_run(wanted)
+        if self.unseen_experts:
+            logger.info(
+                "%d experts saw no token during calibration; each takes the input scales of its whole layer",
+                self.unseen_experts,
+            )
         limit = wanted.max_perplexity_increase
         if limit is not None and not increase <= limit:
             raise GateError(f"{finding}, but quantization.max_perplexity_increase is {limit:g}%; {remedy}")

@@ -16,6 +16,8 @@ def sample_count(wanted: QuantizationConfig, device: str) -> int:
 
 def group_size(wanted: QuantizationConfig, model: ModelConfig) -> int:
     """ModelOpt exports only whole groups."""
+    if problem := model.algo_problem("int4_awq"):
+        raise InputError(f"quantization.algo: {problem}; use algo: fp8")
     widths = sorted({gemm.depth for block in model.block_counts for gemm in block.gemms.values()})
     fitting = [size for size in (128, 64, 32) if not any(width % size for width in widths)]
     if fitting and wanted.group_size in ("auto", *fitting):

@@ -27,7 +27,13 @@ SHAPES = {
     "qwen3.5-35b": Shape(2048, 512, 256, 8),
     "gpt-oss-20b": Shape(2880, 2880, 32, 4, 7.0),
 }
-GPU_TOLERANCES = {Encoding.PLAIN: 5e-3, Encoding.MXFP4: 5e-3, Encoding.FP8_BLOCKS: 1e-2, Encoding.FP8: 2e-2}
+GPU_TOLERANCES = {
+    Encoding.PLAIN: 5e-3,
+    Encoding.MXFP4: 5e-3,
+    Encoding.FP8_BLOCKS: 1e-2,
+    Encoding.FP8_DYNAMIC: 1e-2,
+    Encoding.FP8: 2e-2,
+}
 """In bfloat16. Hopper sums FP8 with few bits, which tips some hidden values over to the next FP8 value.
 Blocks move their sums to float32 after each 128 terms."""
 
@@ -52,9 +58,13 @@ def random_weights(encoding, size, dtype, device, *, biased=False):
     if encoding == Encoding.FP8:
         inputs = around(1 / 16, experts) if parts == 1 else torch.full((experts,), 1 / 32, device=device)
         return ExpertWeights(encoding, codes(32, FP8), around(unit / 32, *size[:3]), inputs, bias=bias)
+    ones = torch.ones(experts, parts, cdiv(width, 128), cdiv(depth, 128), device=device)
     if encoding == Encoding.FP8_BLOCKS:
-        scales = around(unit / 32, experts, parts, cdiv(width, 128), cdiv(depth, 128))
-        return ExpertWeights(encoding, codes(32, FP8), scales, bias=bias)
+        return ExpertWeights(encoding, codes(32, FP8), block_scales=around(unit / 32, *ones.shape), bias=bias)
+    if encoding == Encoding.FP8_DYNAMIC:
+        return ExpertWeights(
+            encoding, codes(32, FP8), around(unit / 32, *size[:3]), block_scales=ones, bias=bias
+        )
     blocks = torch.randint(256, (*size[:3], depth // 32, 16), dtype=torch.uint8, device=device)
     middle = 126 - depth.bit_length() // 2
     exponents = torch.randint(middle - 2, middle + 2, blocks.shape[:-1], dtype=torch.uint8, device=device)
@@ -70,7 +80,7 @@ def experts_case(shape, encoding, dtype, device, *, renormalize=True):
     bias = torch.randn(experts, device=device) / 16 if limit else None
     gate_up = random_weights(encoding, (experts, 2, intermediate, hidden), dtype, device, biased=bool(limit))
     down = random_weights(encoding, (experts, 1, hidden, intermediate), dtype, device, biased=bool(limit))
-    return plugin, list(plugin.constants(router, bias, gate_up, down).values())
+    return plugin, list(plugin.named(router, bias, gate_up, down).values())
 
 
 def routed_tokens(count, plugin, state, *, skewed=False):

@@ -15,10 +15,11 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import product
+from typing import Any
 
 import torch
 
-from llmctl.runtime.kernels.expert_tiles import ExpertTiles, GemmTiles, expert_tiles
+from llmctl.runtime.kernels.expert_tiles import ExpertTiles, GemmTiles, GemvTiles, expert_tiles
 from llmctl.runtime.kernels.experts import Activation, Router, experts
 from llmctl.runtime.weights.experts import Encoding
 from tests.expert_cases import GPU_TOLERANCES, SHAPES, experts_case, routed_tokens
@@ -51,7 +52,16 @@ SETTINGS = {
     2**31: [(128, 128, 128, 8, 4), (128, 128, 128, 8, 3), (128, 64, 128, 8, 3), (64, 128, 128, 4, 3),
             (128, 64, 128, 4, 3), (128, 256, 128, 8, 4)],
 }  # fmt: skip
-Job = tuple[str, int, str, GemmTiles]
+GEMVS = [
+    None,
+    *product(
+        [GemvTiles(4, 4), GemvTiles(8, 4), GemvTiles(16, 4)],
+        [GemvTiles(4, 8), GemvTiles(8, 8), GemvTiles(8, 16), GemvTiles(16, 16)],
+    ),
+]
+"""For one token and weights in blocks. None is the grouped GEMM."""
+FIELDS = ("gemvs", "gate_up", "down")
+Job = tuple[str, int, str, Any]
 
 
 @cache
@@ -60,20 +70,23 @@ def layer(case: str, device: str = "cuda") -> tuple:
     return experts_case(SHAPES[shape], Encoding[encoding], BF16, device)
 
 
-def run(case: str, x: torch.Tensor, changes: dict[str, GemmTiles]) -> torch.Tensor:
+def run(case: str, x: torch.Tensor, changes: dict[str, Any]) -> torch.Tensor:
     plugin, state = layer(case)
     router, bias, gate_up, down = plugin.weights(*state)
-    tiles: ExpertTiles = expert_tiles(len(x), plugin.top_k, gate_up, BF16)._replace(**changes)
+    tiles: ExpertTiles = expert_tiles(len(x), plugin.top_k, gate_up, down, BF16)._replace(**changes)
     out = torch.empty_like(x) if torch.cuda.is_current_stream_capturing() else torch.full_like(x, torch.nan)
     routing = Router(router, bias, plugin.top_k, True)
     experts(out, x, routing, gate_up, down, Activation(limit=plugin.limit), tiles)
     return out
 
 
-def candidates(case: str, tokens: int, gemm: str) -> Iterator[GemmTiles]:
+def candidates(case: str, tokens: int, gemm: str) -> Iterator[Any]:
     shape, encoding = SHAPES[case.partition(":")[0]], Encoding[case.partition(":")[2]]
     load = tokens * shape.top_k / shape.experts
     blocks, packed = encoding == Encoding.FP8_BLOCKS, encoding == Encoding.MXFP4
+    if gemm == "gemvs" or (blocks and tokens == 1):
+        yield from GEMVS if gemm == "gemvs" and blocks and tokens == 1 else []
+        return
     for rows, columns, step, warps, stages in next(each for most, each in SETTINGS.items() if load <= most):
         if (columns > 128 and (blocks or gemm == "gate_up")) or (packed and step > 128):
             continue
@@ -104,7 +117,7 @@ def timer(case: str, tokens: int) -> tuple[Callable[[dict], float], float]:
     rate = FP8_FLOPS_PER_US if gate_up.weight.itemsize == 1 else BF16_FLOPS_PER_US
     flops = 6 * tokens * plugin.top_k * router.shape[1] * gate_up.weight.shape[2]
 
-    def measure(changes: dict[str, GemmTiles]) -> float:
+    def measure(changes: dict[str, Any]) -> float:
         return microseconds(lambda: [run(case, x, changes) for x in inputs]) / len(inputs)
 
     return measure, max(touched * stored / BYTES_PER_US, flops / rate)
@@ -127,7 +140,9 @@ def check(case: str) -> None:
     sys.exit(worst > tolerance(case))
 
 
-def label(tiles: GemmTiles) -> str:
+def label(tiles: Any) -> str:
+    if not isinstance(tiles, GemmTiles):
+        return " ".join(f"{each.columns},{each.warps}" for each in tiles) if tiles else "grouped"
     return ",".join(map(str, tiles[:5])) + " tma" * tiles.tma
 
 
@@ -136,8 +151,8 @@ def rank(case: str, compiled: list[Job]) -> None:
     for tokens in TUNED.get(case, CHECKED_TOKENS):
         x = routed_tokens(tokens, *layer(case))
         wanted, (measure, floor) = expected(case, x), timer(case, tokens)
-        best: dict[str, GemmTiles] = {}
-        for gemm in ("gate_up", "down"):
+        best: dict[str, Any] = {}
+        for gemm in FIELDS:
             times, failures = {}, []
             for tiles in (job[3] for job in compiled if job[:3] == (case, tokens, gemm)):
                 try:
@@ -152,7 +167,8 @@ def rank(case: str, compiled: list[Job]) -> None:
             ranked = sorted(times, key=times.__getitem__)
             best |= {gemm: ranked[0]} if ranked else {}
             cells = [f"{label(tiles)} {times[tiles]:.1f}" for tiles in ranked] + failures
-            print(f"{case} {tokens} {gemm} (floor {floor:.1f}):", " | ".join(cells), flush=True)
+            if cells:
+                print(f"{case} {tokens} {gemm} (floor {floor:.1f}):", " | ".join(cells), flush=True)
 
 
 def compile_one(job: tuple) -> tuple:
@@ -200,7 +216,7 @@ def main(what: str = "check", *cases: str) -> bool:
     jobs = [
         (case, tokens, gemm, tiles)
         for case in names
-        for tokens, gemm in product(TUNED.get(case, CHECKED_TOKENS), ("gate_up", "down"))
+        for tokens, gemm in product(TUNED.get(case, CHECKED_TOKENS), FIELDS)
         for tiles in candidates(case, tokens, gemm)
     ]
     compiled = compile_all(jobs, 0.6 * float(what))

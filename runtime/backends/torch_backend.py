@@ -26,9 +26,12 @@ class TorchBackend:
             weights.update(linear.tensors)
             return linear
 
-        model = WeightReader(setup.checkpoint, setup.dtype, setup.device, prepare).model()
+        reader = WeightReader(setup.checkpoint, setup.dtype, setup.device, prepare)
+        model, self._plugin_weights = reader.model(), reader.plugin_weights()
         self._model = replace(model, layers=list(model.layers))
-        self.weight_bytes = sum(weight.nbytes for weight in {model.embedding, *weights})
+        self.weight_bytes = sum(
+            weight.nbytes for weight in {model.embedding, *weights, *self._plugin_weights.values()}
+        )
         if on_gpu:
             from llmctl.runtime.backends.gpu_ops import GpuOps
 
@@ -40,7 +43,7 @@ class TorchBackend:
         self._adapted = with_adapters(self._ops, setup.checkpoint.config)
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        self._ops.state = state
+        self._ops.state = {**state, **self._plugin_weights}
         try:
             return decode(self._adapted if "owners" in state else self._ops, self._model)
         finally:

@@ -90,6 +90,10 @@ class ModelConfig:
         """Each distinct block, and how many layers have it."""
         return Counter(block for layer in self.layers for block in layer.blocks)
 
+    def algo_problem(self, algo: str) -> str | None:
+        """Why this model can't run with weights that are quantized so."""
+        return next(filter(None, (block.algo_problem(algo) for block in self.block_counts)), None)
+
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         """What each layer keeps between steps."""

@@ -69,6 +69,8 @@ class Checkpoint:
         config = ModelConfig.from_folder(folder)
         seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
         storage, kv_cache = declared_formats(folder, random=seed is not None)
+        if storage and (problem := config.algo_problem(storage.algo)):
+            raise InputError(f"{folder}: {problem}; use the model's FP8 or 16-bit checkpoint")
         return cls(
             folder,
             config,

@@ -49,6 +49,13 @@ def window(config: Config, index: int, slides: bool) -> int:
     return size(config, "sliding_window") if kind == SLIDING else 0
 
 
+def uniform_window(config: Config, index: int, slides: bool) -> int:
+    """The same, for a family in which all layers slide or none does. `layer_types` must agree."""
+    kind = SLIDING if slides else FULL
+    layer_type(config, index, kind, known=[kind])
+    return window(config, index, slides)
+
+
 @cache
 def warn_once(message: str) -> None:
     """One command reads a model's folder many times."""

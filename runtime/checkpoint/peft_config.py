@@ -21,7 +21,12 @@ UNDERSTOOD = frozenset(
 )
 PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 """The values of `init_lora_weights` that leave the base model's weights as they are."""
-NAMES = {"use_dora": "DoRA", "modules_to_save": "saved modules", "bias": "trained biases"}
+NAMES = {
+    "use_dora": "DoRA",
+    "modules_to_save": "saved modules",
+    "bias": "trained biases",
+    "target_parameters": "LoRA on experts or their router",
+}
 
 
 @dataclass(frozen=True)

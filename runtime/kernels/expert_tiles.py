@@ -1,4 +1,7 @@
-"""Settings of the experts' kernels: measured on Hopper with tools/tune_experts.py, and modest elsewhere."""
+"""Settings of the kernels for experts and for FP8 blocks.
+
+Hopper's were measured with tools/tune_experts.py and tools/tune_block_gemm.py. Other GPUs get modest ones.
+"""
 
 from typing import NamedTuple
 
@@ -30,10 +33,17 @@ class GemmTiles(NamedTuple):
     """Whether the weights are loaded through a tensor descriptor."""
 
 
+class GemvTiles(NamedTuple):
+    columns: int
+    warps: int
+
+
 class ExpertTiles(NamedTuple):
     router: RouterTiles
     gate_up: GemmTiles
     down: GemmTiles
+    gemvs: tuple[GemvTiles, GemvTiles] | None = None
+    """If there are such, they take the place of the two GEMMs."""
 
 
 _T = GemmTiles
@@ -63,17 +73,53 @@ TIERS = {
         2**31: (_T(128, 128, 128, 8, 3), _T(128, 128, 128, 8, 3)),
     },
 }
+TIERS[Encoding.FP8_DYNAMIC] = TIERS[Encoding.FP8_BLOCKS]
+# Up to so many rows: the tiles of a narrow and of a wide dense GEMM with weights in blocks.
+_THIN, _TALL = _T(16, 64, 512, 4, 4), _T(64, 128, 128, 4, 3, tma=True)
+DENSE_TIERS = {
+    16: (_THIN, _T(16, 64, 256, 4, 5)),
+    64: (_THIN, _T(32, 64, 256, 4, 5)),
+    256: (_T(64, 64, 256, 4, 4, tma=True), _TALL),
+    2**31: (_TALL, _TALL),
+}
+# Up to so many inputs: the tiles of a plain and of a gated GEMV. Longer ones don't fit the registers.
+GEMV_TIERS = {
+    2048: (GemvTiles(16, 4), GemvTiles(8, 4)),
+    4096: (GemvTiles(8, 8), GemvTiles(4, 8)),
+    8192: (GemvTiles(8, 16), None),
+}
 ROUTER_TIERS = {512: RouterTiles(16, 32, 16, 3, 4), 2**31: RouterTiles(64, 64, 2, 3, 16)}
 
 
-def expert_tiles(tokens: int, top_k: int, weights: ExpertWeights, dtype: torch.dtype) -> ExpertTiles:
+def expert_tiles(
+    tokens: int, top_k: int, weights: ExpertWeights, down: ExpertWeights, dtype: torch.dtype
+) -> ExpertTiles:
     rows = tokens * top_k / len(weights.weight)
     router = next(tiles for most, tiles in ROUTER_TIERS.items() if tokens <= most)
+    gemvs = None
+    if tokens == 1 and weights.bias is None:
+        first, second = gemv_tiles(weights), gemv_tiles(down, top_k)
+        gemvs = (first, second) if first and second else None
     if is_hopper(weights.weight.device) and dtype != torch.float32:
         tiers = TIERS[weights.encoding].items()
-        return ExpertTiles(router, *next(pair for most, pair in tiers if rows <= most))
+        return ExpertTiles(router, *next(pair for most, pair in tiers if rows <= most), gemvs)
     tiles = _modest(rows, weights)
-    return ExpertTiles(router._replace(rows=16, columns=32, stages=2), tiles, tiles)
+    return ExpertTiles(router._replace(rows=16, columns=32, stages=2), tiles, tiles, gemvs)
+
+
+def dense_tiles(rows: int, weights: ExpertWeights) -> GemmTiles:
+    if not is_hopper(weights.weight.device):
+        return _modest(rows, weights)
+    narrow, wide = next(pair for most, pair in DENSE_TIERS.items() if rows <= most)
+    return narrow if weights.weight.shape[2] <= 2048 else wide
+
+
+def gemv_tiles(weights: ExpertWeights, rows: int = 1) -> GemvTiles | None:
+    """For one token, whose input has so many rows. None leaves it to the GEMM."""
+    parts, width, depth = weights.weight.shape[1:]
+    if weights.encoding != Encoding.FP8_BLOCKS or width % 16 or depth % 128:
+        return None
+    return next((pair[parts - 1] for most, pair in GEMV_TIERS.items() if rows * depth <= most), None)
 
 
 def _modest(rows: float, weights: ExpertWeights) -> GemmTiles:

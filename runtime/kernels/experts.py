@@ -2,11 +2,12 @@
 
 import torch
 
+from llmctl.runtime.kernels.block_gemv import gated_gemv, gemv
 from llmctl.runtime.kernels.expert_tiles import ExpertTiles, expert_tiles
 from llmctl.runtime.kernels.group_scales import new_groups, quantize_groups
 from llmctl.runtime.kernels.grouped_gemm import Activation, Rows, grouped_gemm
 from llmctl.runtime.kernels.routing import Router, route, weighted_sum
-from llmctl.runtime.weights.experts import Encoding, ExpertWeights
+from llmctl.runtime.weights.experts import ExpertWeights
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_groups import GROUP
 
@@ -20,20 +21,27 @@ def experts(
     activation: Activation,
     tiles: ExpertTiles | None = None,
 ) -> None:
-    """Scratch memory comes from torch's allocator, so it is shared with the step's other activations."""
+    """Its scratch memory grows with the step, so it comes from torch's caching allocator and not a workspace.
+
+    That is safe in a CUDA graph, and lets the step's other activations use the same memory.
+    """
     rows, width = len(x) * router.top_k, gate_up.weight.shape[2]
-    tiles = tiles or expert_tiles(len(x), router.top_k, gate_up, x.dtype)
-    routes, *inputs = route(x, router, gate_up, tiles.router)
+    tiles = tiles or expert_tiles(len(x), router.top_k, gate_up, down, x.dtype)
+    if tiles.gemvs and activation == Activation():
+        routes = route(x, router, None, tiles.router)[0]
+        gemv(out, gated_gemv(x, gate_up, routes, tiles.gemvs[0]), down, routes, tiles.gemvs[1])
+        return
+    routes, codes, scales = route(x, router, gate_up, tiles.router)
     # A tile narrower than a group can't know the group's peak, and leaves quantizing to another kernel.
-    quantize_later = down.encoding == Encoding.FP8_BLOCKS and tiles.gate_up.columns != GROUP
+    quantize_later = down.block_scales is not None and tiles.gate_up.columns != GROUP
     if quantize_later:
         hidden = Rows(x.new_empty((rows, width), dtype=torch.float32))
-    elif down.encoding == Encoding.FP8_BLOCKS:
+    elif down.block_scales is not None:
         hidden = Rows(*new_groups(x, rows, width))
     else:
-        dtype = FP8 if down.encoding == Encoding.FP8 else x.dtype
+        dtype = x.dtype if down.input_scales is None else FP8
         hidden = Rows(x.new_empty((rows, width), dtype=dtype), down.input_scales)
-    grouped_gemm(hidden, Rows(*inputs), gate_up, routes, tiles.gate_up, activation)
+    grouped_gemm(hidden, Rows(codes, scales), gate_up, routes, tiles.gate_up, activation)
     if quantize_later:
         hidden = Rows(*quantize_groups(hidden.values))
     results = x.new_empty((rows, out.shape[1]))

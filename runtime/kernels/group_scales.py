@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow
-from llmctl.runtime.weights import fp8_groups
+from llmctl.runtime.weights import activations, fp8_groups
 from llmctl.runtime.weights.fp8 import FP8
 
 GROUP = tl.constexpr(fp8_groups.GROUP)
-LEAST_PEAK = tl.constexpr(fp8_groups.LEAST_PEAK)
+LEAST_PEAK = tl.constexpr(activations.LEAST_PEAK)
 GROUPS_PER_PROGRAM = 16
 
 

@@ -125,17 +125,16 @@ def grouped_gemm(
     rows, depth, device = len(out.values), x.values.shape[1], x.values.device
     counts, members = routes[:2] if routes else (None, None)
     tokens, top_k = routes.gates.shape if routes else (rows, 1)
-    blocks = weights.encoding == Encoding.FP8_BLOCKS
     swap = tiles.rows < 64 or weights.encoding == Encoding.MXFP4
     tma = tiles.tma and depth * weights.weight.itemsize % 16 == 0
     weight: torch.Tensor | TensorDescriptor = weights.weight
     if tma:
-        box = [tiles.columns, 128 if blocks else tiles.step]
+        box = [tiles.columns, tiles.step if weights.block_scales is None else 128]
         weight = TensorDescriptor.from_tensor(weights.weight.view(-1, depth), box)
     # At worst, every expert that has rows ends in a tile with only one.
     down = (rows + min(experts, rows) * (tiles.rows - 1)) // tiles.rows
     grouped_gemm_kernel[(down * triton.cdiv(width, tiles.columns),)](
-        *out, *x, weight, None if blocks else weights.scales, weights.scales if blocks else None,
+        *out, *x, weight, weights.scales, weights.block_scales,
         weights.input_scales, weights.exponents, weights.bias, counts, members, tokens,
         experts, triton.next_power_of_2(experts), top_k, width, depth, parts == 2, *activation,
         tiles.rows, tiles.columns, tiles.step, swap, tma, device.type == "cuda",

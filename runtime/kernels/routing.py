@@ -13,10 +13,12 @@ from llmctl.runtime.kernels.common import await_inputs, chained, narrow
 from llmctl.runtime.kernels.expert_tiles import RouterTiles
 from llmctl.runtime.kernels.group_scales import GROUP, new_groups, quantize_rows
 from llmctl.runtime.kernels.int4 import prefetch
-from llmctl.runtime.weights.experts import Encoding, ExpertWeights
+from llmctl.runtime.weights.experts import ExpertWeights
 from llmctl.runtime.weights.fp8 import FP8
 
 SUM_BLOCK = 512
+MOST_LOGITS = 2048
+"""That one program chooses among. More would not fit its registers."""
 
 
 class Router(NamedTuple):
@@ -34,6 +36,8 @@ class Routes(NamedTuple):
     """`[experts, tokens]`: each row starts with that expert's assignments, in no fixed order."""
     gates: torch.Tensor
     """`[tokens, top_k]`: each assignment's weight in its token's sum."""
+    choices: torch.Tensor
+    """`[tokens, top_k]`: each assignment's expert."""
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -75,7 +79,7 @@ def router_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def choose_kernel(
-    counts, members, gates, partial_logits, bias, tokens,
+    counts, members, gates, chosen_experts, partial_logits, bias, tokens,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, SPLITS: tl.constexpr,
     ROWS: tl.constexpr, LANES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -103,6 +107,7 @@ def choose_kernel(
     total = tl.sum(tl.where(choices >= 0, weights, 0.0) if RENORMALIZE else weights, axis=1, keep_dims=True)
     chosen, assignments = inside & (choices >= 0), rows * TOP_K + choices
     tl.store(gates + assignments, weights / total, chosen)
+    tl.store(chosen_experts + assignments, experts[None, :], chosen)
     visits = tl.sum(chosen.to(tl.int32), axis=0)
     if tl.num_programs(0) == 1:
         tl.store(counts + experts, visits, exists)
@@ -130,7 +135,7 @@ def weighted_sum_kernel(
 
 
 def route(
-    x: torch.Tensor, router: Router, gate_up: ExpertWeights, tiles: RouterTiles
+    x: torch.Tensor, router: Router, gate_up: ExpertWeights | None, tiles: RouterTiles
 ) -> tuple[Routes, torch.Tensor, torch.Tensor | None]:
     """The routes, and `x` as `gate_up` takes it, with its scales."""
     (tokens, depth), experts = x.shape, len(router.weight)
@@ -141,22 +146,24 @@ def route(
         x.new_empty(experts, dtype=torch.int32),
         x.new_empty((experts, tokens), dtype=torch.int32),
         x.new_empty((tokens, router.top_k), dtype=torch.float32),
+        x.new_empty((tokens, router.top_k), dtype=torch.int32),
     )
-    codes, scales = None, None
-    if gate_up.encoding == Encoding.FP8_BLOCKS:
+    codes, scales, input_scales = None, None, gate_up and gate_up.input_scales
+    if gate_up and gate_up.block_scales is not None:
         codes, scales = new_groups(x, tokens, depth)
-    elif gate_up.encoding == Encoding.FP8:
+    elif input_scales is not None:
         codes = torch.empty_like(x, dtype=FP8)
     grid = triton.cdiv(tokens, tiles.rows), splits, triton.cdiv(experts, tiles.columns) + (codes is not None)
     router_kernel[grid](
-        logits, routes.counts, codes, scales, x, router.weight, gate_up.input_scales, tokens,
+        logits, routes.counts, codes, scales, x, router.weight, input_scales, tokens,
         experts, depth, tiles.rows, tiles.columns, share, x.is_cuda,
         num_stages=tiles.stages, **chained(x.device),
     )  # fmt: skip
-    choose_kernel[(triton.cdiv(tokens, tiles.choosers),)](
+    lanes = triton.next_power_of_2(experts)
+    choosers = min(tiles.choosers, MOST_LOGITS // lanes)
+    choose_kernel[(triton.cdiv(tokens, choosers),)](
         *routes, logits, router.bias, tokens, experts, router.top_k, router.renormalize, splits,
-        tiles.choosers, triton.next_power_of_2(experts),
-        num_warps=min(4, tiles.choosers), **chained(x.device),
+        choosers, lanes, num_warps=min(4, choosers), **chained(x.device),
     )  # fmt: skip
     return routes, x if codes is None else codes, scales
 

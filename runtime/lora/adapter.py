@@ -16,6 +16,7 @@ from llmctl.runtime.checkpoint.weight_files import name_in_model
 from llmctl.runtime.lora.rescaling import rescaling_factors
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_OF_EXPERTS = re.compile(r"\.(block_sparse_moe|mlp\.(experts|gate|router))\.")
 
 Factors = tuple[torch.Tensor, torch.Tensor, float]
 """A `[rank, in]`, B `[out, rank]`, and the scaling: the output gains `x @ A.T @ B.T * scaling`."""
@@ -55,6 +56,11 @@ def read_adapter(config: PeftConfig, checkpoint: Checkpoint) -> Adapter:
         tensors = load(data)
     except (OSError, SafetensorError) as error:
         raise InputError(f"{file} can't be read ({error}); if it is in Git, run `git lfs pull`") from None
+    if name := next(filter(_OF_EXPERTS.search, tensors), None):
+        raise InputError(
+            f"{file}: {name} adapts experts or their router, which is not supported, only attention and "
+            "dense MLPs; merge the adapter into the model with PEFT's merge_and_unload"
+        )
     pairs: dict[str, dict[str, torch.Tensor]] = {}
     stored_as: dict[str, str] = {}
     for name, tensor in tensors.items():

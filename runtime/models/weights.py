@@ -79,6 +79,19 @@ class WeightReader:
                 constants |= BLOCKS[type(spec)].constants(spec, self._reader(index), rope_table)
         return constants
 
+    def plugin_weights(self) -> dict[str, torch.Tensor]:
+        """The weights that plugins read. No plan holds them, so a back end adds them to each step's state."""
+        weights: dict[str, torch.Tensor] = {}
+        for index in range(self._config.num_layers):
+            weights |= self.plugin_weights_of(index)
+        return weights
+
+    def plugin_weights_of(self, index: int) -> dict[str, torch.Tensor]:
+        weights: dict[str, torch.Tensor] = {}
+        for spec in self._config.layers[index].blocks:
+            weights |= BLOCKS[type(spec)].plugin_weights(spec, self._reader(index))
+        return weights
+
     def _reader(self, index: int) -> LayerReader:
         if self._checkpoint.shard:
             require_alive()

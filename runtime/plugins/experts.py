@@ -5,20 +5,19 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.plugins.base import Plugin
+from llmctl.runtime.plugins.base import LayerPlugin
 from llmctl.runtime.weights.experts import Encoding, ExpertWeights
 
 GEMMS = ("gate_up", "down")
 
 
 @dataclass(frozen=True)
-class Experts(Plugin):
+class Experts(LayerPlugin):
     """Takes the normed, unquantized hidden state. Its weights are among the step's tensors."""
 
     name = "experts"
     in_place = True
 
-    layer: int
     top_k: int
     renormalize: int = 1
     """Whether a token's gates sum to 1, which is the same as taking the softmax after the top k."""
@@ -33,7 +32,7 @@ class Experts(Plugin):
     def state(self) -> tuple[str, ...]:
         return tuple(f"experts.{self.layer}.{owner}.{field}" for owner, field in self._tensors())
 
-    def constants(
+    def named(
         self, router: torch.Tensor, bias: torch.Tensor | None, gate_up: ExpertWeights, down: ExpertWeights
     ) -> dict[str, torch.Tensor]:
         """These weights, by the names in `state`."""
@@ -47,7 +46,7 @@ class Experts(Plugin):
     def weights(
         self, *state: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor | None, ExpertWeights, ExpertWeights]:
-        """The inverse of `constants`."""
+        """The inverse of `named`."""
         owners: dict[str, dict[str, torch.Tensor]] = {}
         for (owner, field), tensor in zip(self._tensors(), state, strict=True):
             owners.setdefault(owner, {})[field] = tensor

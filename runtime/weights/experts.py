@@ -4,10 +4,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from llmctl.runtime.weights import mxfp4
-from llmctl.runtime.weights.fp8 import quantize, widen
-from llmctl.runtime.weights.fp8_groups import dequantize_blocks, rounded_in_groups
+from llmctl.runtime.weights.fp8 import quantize, widen, widen_weights
+from llmctl.runtime.weights.fp8_groups import IN_GROUPS, dequantize_blocks
 
 
 class Encoding(IntEnum):
@@ -18,6 +19,8 @@ class Encoding(IntEnum):
     """With calibrated input scales."""
     FP8_BLOCKS = 2
     MXFP4 = 3
+    FP8_DYNAMIC = 4
+    """Scales for each tensor or output, and none for the input. It runs as blocks whose scales are 1."""
 
     def tensors(self, biased: bool) -> tuple[str, ...]:
         """The fields of `ExpertWeights` that hold a tensor."""
@@ -27,8 +30,9 @@ class Encoding(IntEnum):
 _SCALES = {
     Encoding.PLAIN: (),
     Encoding.FP8: ("scales", "input_scales"),
-    Encoding.FP8_BLOCKS: ("scales",),
+    Encoding.FP8_BLOCKS: ("block_scales",),
     Encoding.MXFP4: ("scales", "exponents"),
+    Encoding.FP8_DYNAMIC: ("scales", "block_scales"),
 }
 
 
@@ -39,25 +43,34 @@ class ExpertWeights(NamedTuple):
     weight: torch.Tensor
     """`[experts, parts, out, in]`. MXFP4 has words in place of inputs, as mxfp4.py describes."""
     scales: torch.Tensor | None = None
-    """Float32 `[experts, parts, out]`, or for blocks `[experts, parts, out / 128, in / 128]`."""
+    """Float32 `[experts, parts, out]`: multiplies the sums."""
     input_scales: torch.Tensor | None = None
     """Float32 `[experts]`. A token is quantized once for all its experts, so gate and up's are all equal."""
+    block_scales: torch.Tensor | None = None
+    """Float32 `[experts, parts, out / 128, in / 128]`. The input is then quantized in groups of 128."""
     exponents: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     """Float32 `[experts, parts, out]`."""
 
+    def dense(self, expert: int) -> torch.Tensor:
+        """The float32 `[parts * out, in]` matrix that one expert's weights stand for. MXFP4 pads it."""
+        weight = self.weight[expert]
+        if self.exponents is not None:
+            weight = mxfp4.unpack(weight, self.exponents[expert])
+        elif self.block_scales is not None:
+            weight = dequantize_blocks(weight, self.block_scales[expert])
+        if self.scales is not None:
+            weight = widen_weights(weight, self.scales[expert, :, :, None])
+        return weight.float().flatten(0, 1)
+
     def apply(self, x: torch.Tensor, expert: int, dtype: torch.dtype) -> torch.Tensor:
         """One expert's float32 `[rows, parts * out]` result, from `x` rounded as a GPU rounds it."""
-        weight = self.weight[expert]
-        scales = None if self.scales is None else self.scales[expert]
-        if self.input_scales is not None and scales is not None:
+        if self.block_scales is not None:
+            x = IN_GROUPS.rounded(x, torch.float32)
+        elif self.input_scales is not None:
             scale = float(self.input_scales[expert])
-            y = widen(quantize(x, scale)) @ widen(weight).flatten(0, 1).T * (scales.flatten() * scale)
-        elif self.exponents is not None and scales is not None:
-            values = mxfp4.unpack(weight, scales, self.exponents[expert])[..., : x.shape[1]]
-            y = x.to(dtype).float() @ values.flatten(0, 1).T
-        elif scales is not None:
-            y = rounded_in_groups(x) @ dequantize_blocks(weight, scales).flatten(0, 1).T
+            x = widen(quantize(x, scale)) * scale
         else:
-            y = x.to(dtype).float() @ weight.float().flatten(0, 1).T
-        return y if self.bias is None else y + self.bias[expert].flatten()
+            x = x.to(dtype).float()
+        bias = None if self.bias is None else self.bias[expert].flatten()
+        return F.linear(x, self.dense(expert)[:, : x.shape[1]], bias)

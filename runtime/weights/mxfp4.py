@@ -33,10 +33,10 @@ def pack(blocks: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, t
     return words.view(torch.int16), torch.exp2(largest.squeeze(-1) - 127.0), spans.mT.contiguous()
 
 
-def unpack(words: torch.Tensor, scales: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
-    """The float32 `[..., out, in]` values of what `pack` returned, with zeros up to a whole span."""
-    values = scales.new_tensor([*_MAGNITUDES, *(-value for value in _MAGNITUDES)])
+def unpack(words: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
+    """The float32 `[..., out, in]` weights before their rows' scales, with zeros up to a whole span."""
+    values = torch.tensor([*_MAGNITUDES, *(-value for value in _MAGNITUDES)], device=words.device)
     runs = torch.arange(4, device=words.device)[:, None]
     codes = words.unflatten(-1, (-1, 1, RUN)) >> 4 * runs & 15
     powers = torch.exp2((exponents.mT[..., None, None] >> 8 * runs & 255) - float(_LARGEST))
-    return (values[codes] * powers).flatten(-3) * scales[..., None]
+    return (values[codes] * powers).flatten(-3)

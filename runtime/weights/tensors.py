@@ -1,7 +1,10 @@
 """Where a checkpoint's tensors come from: safetensors files, or a seed."""
 
 import zlib
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
@@ -21,6 +24,9 @@ class Tensors(Protocol):
 
     def scale(self, name: str) -> float: ...
 
+    def kept_open(self) -> AbstractContextManager[None]:
+        """For reading many small tensors: opening a file for each would parse its header each time."""
+
 
 def open_tensors(checkpoint: Checkpoint, device: torch.device, *, mapped: bool = False) -> Tensors:
     """With `mapped`, a tensor on the CPU may be a view of its file instead of a copy.
@@ -37,14 +43,30 @@ class StoredTensors:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, mapped: bool) -> None:
         self._folder, self._device, self._mapped = checkpoint.folder, device, mapped
         self._stored = checkpoint.tensors()
+        self._kept: dict[Path, Any] | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
+
+    def _open(self, path: Path) -> AbstractContextManager[Any]:
+        """Usually for one tensor, so that a file's pages are let go together with the tensor."""
+        if self._kept is None:
+            return safe_open(path, "pt")
+        if path not in self._kept:
+            self._kept[path] = safe_open(path, "pt")
+        return nullcontext(self._kept[path])
+
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
         path, stored_name = self._find(name)
-        # Opened for each tensor, so that a file's pages are let go together with the tensor.
-        with safe_open(path, "pt") as file:
+        with self._open(path) as file:
             stored = file.get_slice(stored_name)
             if (found := tuple(stored.get_shape())) != shape:
                 raise InputError(f"{path}: {name} has shape {found}, but config.json implies {shape}")
@@ -56,7 +78,7 @@ class StoredTensors:
 
     def scale(self, name: str) -> float:
         path, stored_name = self._find(name)
-        with safe_open(path, "pt") as file:
+        with self._open(path) as file:
             tensor = file.get_tensor(stored_name)
         if tensor.numel() != 1 or not 0 < tensor.item() < float("inf"):
             raise InputError(f"{path}: {name} must be one positive number for the whole tensor")
@@ -85,7 +107,8 @@ class RandomTensors:
     """Normal weights that are the same on every device, and are made at the speed of a copy.
 
     Each tensor repeats one pool of draws from an offset of its own. The pool's length is prime, so
-    no two rows of a matrix start at the same draw. Quantized weights are in ModelOpt's format.
+    no two rows of a matrix start at the same draw. Quantized weights are in ModelOpt's format,
+    or FP8 in blocks.
     """
 
     POOL = 4_194_301
@@ -110,6 +133,10 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         if name.endswith("pre_quant_scale"):  # `quantize` folds the others into what precedes them.
             return name.endswith("o_proj.pre_quant_scale")
+        if name.endswith(("weight_scale", "weight_scale_inv")) and not name.rpartition(".")[0].endswith(
+            "_proj"
+        ):
+            return False  # Routers stay unquantized.
         return not name.startswith("lm_head") or (name == "lm_head.weight" and not self._tied)
 
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
@@ -117,9 +144,14 @@ class RandomTensors:
         size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
         laps = cdiv(start + size, self.POOL)
         values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)[block].contiguous()
+        if name.endswith("weight_scale_inv"):
+            return (values + 1).float() * self.WEIGHT_SCALE
         if name.endswith("weight_scale"):
             return (values + 1) * self.INT4_SCALE
         return values + 1 if name.endswith(("norm.weight", "pre_quant_scale")) else values.clone()
 
     def scale(self, name: str) -> float:
         return self.WEIGHT_SCALE if name.endswith("weight_scale") else self.ACTIVATION_SCALE
+
+    def kept_open(self) -> AbstractContextManager[None]:
+        return nullcontext()

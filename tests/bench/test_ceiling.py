@@ -47,6 +47,15 @@ def test_the_8b_ceilings_are_the_documented_ones(isl, osl, count, rates, expecte
     assert ceiling(LLAMA, isl, osl, count, rates) == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("isl", "osl", "count", "expected"),
+    [(128, 128, 1, 859), (1000, 200, 32, 3_190), (1000, 1000, 256, 14_800)],
+)
+def test_a_step_reads_only_the_experts_that_even_routing_touches(isl, osl, count, expected):
+    model = ModelConfig.from_folder(SHIPPED / "qwen3-30b-a3b-fp8")
+    assert ceiling(model, isl, osl, count) == pytest.approx(expected, rel=0.01)
+
+
 def test_a_prompt_s_arithmetic_does_not_hide_the_decode_steps_reading():
     widths = {"hidden_size": 5120, "intermediate_size": 25600, "vocab_size": 151_936, "head_dim": 128}
     model = ModelConfig.from_dict({**SHAPE, **widths, "num_hidden_layers": 64, "num_attention_heads": 64})

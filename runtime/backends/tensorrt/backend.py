@@ -55,7 +55,9 @@ class TensorRTBackend:
 
     def __init__(self, setup: Setup, program: Program, plans: PlanRunner, *, pad: bool = False) -> None:
         self._program, self._plans, self._pad, self._device = program, plans, pad, setup.device
-        self._embedding = WeightReader(setup.checkpoint, setup.dtype, setup.device).embedding().clone()
+        reader = WeightReader(setup.checkpoint, setup.dtype, setup.device)
+        self._plugin_weights = reader.plugin_weights()
+        self._embedding = reader.embedding().clone()
         # The step's own vectors may be slices of a larger buffer, neither aligned nor long enough.
         self._vectors = {
             name: torch.zeros(program.max_rows, dtype=torch.int32, device=setup.device)
@@ -67,7 +69,8 @@ class TensorRTBackend:
         self._last_reader = {name: step for step in program.steps for name in _inputs(step)}
         self.takes_adapters = program.takes_adapters
         self._limits = setup.limits
-        self.weight_bytes = plans.weight_bytes + self._embedding.nbytes
+        outside = self._embedding, *self._plugin_weights.values()
+        self.weight_bytes = plans.weight_bytes + sum(tensor.nbytes for tensor in outside)
 
     def warm_up(self) -> None:
         """Run each plan alone at every size that has kernels of its own, and keep those for later starts."""
@@ -94,6 +97,7 @@ class TensorRTBackend:
         self._plans.save_kernels()
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        state = {**state, **self._plugin_weights}
         with self._plans.stream(), step_state(state):
             return self._run(state)
 

@@ -61,6 +61,10 @@ class BlockSpec(ABC):
         """Whether it reads this tensor or module. A checkpoint with a tensor that none owns is refused."""
         return name in self.tensors or any(name in gemm.widths for gemm in self.gemms.values())
 
+    def algo_problem(self, algo: str) -> str | None:
+        """Why it can't run with weights that are quantized so. `algo` is as in `Checkpoint`."""
+        return None
+
     def split_problem(self, ranks: int) -> str | None:
         """Why so many ranks can't share it, to follow the words "tensor_parallel_size is 3, which"."""
         return None if ranks == 1 else f"is more than the one rank that {type(self).__name__} runs on"

@@ -3,9 +3,12 @@
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.families.base import Family
 from llmctl.runtime.checkpoint.families.gemma3 import GEMMA3
+from llmctl.runtime.checkpoint.families.granite import GRANITE, GRANITE_MOE
 from llmctl.runtime.checkpoint.families.llama import LLAMA
 from llmctl.runtime.checkpoint.families.mistral import MINISTRAL, MISTRAL
+from llmctl.runtime.checkpoint.families.mixtral import MIXTRAL
 from llmctl.runtime.checkpoint.families.qwen import QWEN2, QWEN3
+from llmctl.runtime.checkpoint.families.qwen_moe import QWEN3_MOE
 from llmctl.runtime.checkpoint.keys import Config
 
 FAMILIES: dict[str, Family] = {
@@ -15,6 +18,10 @@ FAMILIES: dict[str, Family] = {
     "qwen2": QWEN2,
     "qwen3": QWEN3,
     "gemma3_text": GEMMA3,
+    "granite": GRANITE,
+    "granitemoe": GRANITE_MOE,
+    "mixtral": MIXTRAL,
+    "qwen3_moe": QWEN3_MOE,
 }
 """By config.json's `model_type`."""
 

@@ -27,6 +27,11 @@ class Block(ABC):
         """The tensors that its plugins name in their `state` and that no step changes, on every back end."""
         return {}
 
+    @classmethod
+    def plugin_weights(cls, spec: Any, reader: LayerReader) -> dict[str, torch.Tensor]:
+        """Like `constants`, for large tensors. The back end holds these, and counts them as its weights."""
+        return {}
+
     @property
     @abstractmethod
     def input_scale(self) -> float | None:

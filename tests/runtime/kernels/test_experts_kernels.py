@@ -7,11 +7,11 @@ pytest.importorskip("triton")
 
 from llmctl.runtime.kernels import experts as launcher
 from llmctl.runtime.kernels.expert_tiles import ExpertTiles, GemmTiles, RouterTiles
-from llmctl.runtime.kernels.group_scales import quantize_groups
+from llmctl.runtime.kernels.gemms.blocks import BlockGemm
 from llmctl.runtime.kernels.routing import Router, route
-from llmctl.runtime.weights import fp8_groups
+from llmctl.runtime.weights.block_linear import BlockLinear
 from llmctl.runtime.weights.experts import Encoding
-from tests.expert_cases import GPU_TOLERANCES, Shape, experts_case, routed_tokens
+from tests.expert_cases import GPU_TOLERANCES, Shape, experts_case, random_weights, routed_tokens
 from tests.interpreter import mend_interpreter
 from tests.kernel_cases import relative_error
 
@@ -37,7 +37,7 @@ def error_of(plugin, state, x):
 
 
 def tolerance(encoding, dtype):
-    if encoding in (Encoding.FP8, Encoding.FP8_BLOCKS):
+    if encoding.name.startswith("FP8"):
         return GPU_TOLERANCES[encoding] if DEVICE == "cuda" else 2e-3
     return 1e-5 if dtype == F32 else 1e-3
 
@@ -83,6 +83,7 @@ def test_routes_list_each_assignment_once_whatever_the_rows_hold():
     gates, expected = plugin.route(x[3:], router, None)
     assert routes.counts.sum() == len(choices)
     assert choices.view(37, 3).tolist() == [[0, 1, 2]] * 3 + expected.tolist()
+    assert routes.choices.flatten().tolist() == choices.tolist()
     torch.testing.assert_close(routes.gates[3:], gates)
 
 
@@ -96,9 +97,21 @@ def test_a_tokens_result_is_the_same_in_any_company_and_in_place():
     assert torch.equal(others.flip(0)[:5], together[:5])
 
 
-def test_quantize_groups():
-    x = torch.randn(11, 300, device=DEVICE) * torch.logspace(-3, 3, 300, device=DEVICE)
-    x[3, :128] = 0
-    (codes, scales), (expected, expected_scales) = quantize_groups(x), fp8_groups.quantize_groups(x)
-    torch.testing.assert_close(scales, expected_scales, rtol=1e-6, atol=0)
-    assert relative_error(codes, expected) < 1e-3
+@pytest.mark.parametrize(
+    ("rows", "width", "depth", "biased"),
+    [(1, 144, 384, True), (1, 130, 304, False), (3, 144, 304, True), (70, 256, 256, False)],
+)
+def test_a_dense_gemm_in_blocks(rows, width, depth, biased):
+    weights = random_weights(Encoding.FP8_BLOCKS, (1, 1, width, depth), F16, DEVICE)
+    bias = torch.randn(width, device=DEVICE).half() if biased else None
+    linear = BlockLinear("", weights.weight[0, 0], bias, scales=weights.block_scales[0, 0])
+    x = (torch.randn(rows, depth, device=DEVICE) * torch.logspace(1, -2, depth, device=DEVICE)).half()
+    x[0, 128:256] = 0
+    got = BlockGemm(F16, x.device).plain(x, linear)
+    assert relative_error(got, linear.gemm(x, F32)) < (3e-3 if DEVICE == "cuda" else 1e-3)
+
+
+def test_one_token_skips_the_grouped_gemm(monkeypatch):
+    monkeypatch.delattr(launcher, "grouped_gemm")
+    plugin, state = experts_case(Shape(384, 256, 5, 3), Encoding.FP8_BLOCKS, F16, DEVICE, renormalize=False)
+    assert error_of(plugin, state, routed_tokens(1, plugin, state)) < 2e-3
