@@ -25,11 +25,14 @@ test-gpu: install
 	@$(VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU")'
 	$(VENV)/bin/pytest -m gpu
 
+# The last two lines fail if a tool that is given a single file can't follow its imports.
 lint:
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy -p llmctl
-	PYTHONPATH=src $(VENV)/bin/lint-imports
+	PYTHONPATH=src $(VENV)/bin/lint-imports --no-logo
+	$(VENV)/bin/mypy cli/options.py
+	$(VENV)/bin/pyright cli/options.py
 
 wheel-check: install
 	.ci/check-wheel $(VENV)

@@ -30,7 +30,7 @@ def tiny_checkpoint(folder, family="llama", *, fp8=False, **overrides):
 
 
 def _to_fp8(folder):
-    """ModelOpt's format without its seconds of start-up. The parts of a fused product get unlike scales."""
+    """ModelOpt's format without its seconds of start-up. The parts of a fused GEMM get unlike scales."""
     model, tensors = reference_model(folder), load_file(folder / "model.safetensors")
     for index, (name, module) in enumerate(model.named_modules()):
         if not name.endswith("_proj"):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.attention_args import AttentionState
 from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.weights.fp8 import FP8, narrow
@@ -25,7 +26,7 @@ def random_tensor(shape, dtype, device, std=1.0):
 def int4_case(width, inputs, group_size, dtype, device, *, shuffled=False, smoothed=False, biased=False):
     """Random packed weights, and the float32 matrix that they stand for, computed without the packing."""
     codes = torch.randint(16, (width, inputs), dtype=torch.uint8, device=device)
-    shape = (-(-inputs // group_size), width)
+    shape = (cdiv(inputs, group_size), width)
     scales = ((torch.rand(shape, device=device) + 0.5) / (6 * inputs**0.5)).to(dtype)
     zeros = torch.randint(16, shape, device=device)
     group_of = (torch.randperm if shuffled else torch.arange)(inputs, device=device) // group_size
@@ -42,7 +43,7 @@ def attention_case(
 ):
     """A step with decodes of the given lengths and `(cached, new)` chunks, over shuffled blocks."""
     sequences = [(length - 1, 1) for length in decodes] + list(chunks)
-    sizes = [-(-(cached + new) // page) for cached, new in sequences]
+    sizes = [cdiv(cached + new, page) for cached, new in sequences]
     tables = np.cumsum([0, *sizes])
     blocks = np.random.default_rng(0).permutation(tables[-1])
     positions, slots, spans = [], [], []

@@ -102,7 +102,7 @@ def assert_same_tokens_as_torch(model_folder, make_backend, tmp_path):
 
 
 def lora_case(count, depth, widths, ranks, dtype, source_dtype, device, total=192):
-    """A product's output and the plugin's state, with the adapters' rows scattered over a poisoned pool."""
+    """A GEMM's output and the plugin's state, with the adapters' rows scattered over a poisoned pool."""
     offset, length = 32, 32 + len(widths) * depth + sum(widths)
     op = Lora(0, offset, widths[0], [*widths, 0][1], 0.5, 0.25, 2.0)
     rows = 1 + torch.randperm(2 * sum(ranks))[: sum(ranks)]

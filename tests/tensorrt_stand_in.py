@@ -125,7 +125,7 @@ class ICudaEngine:
         self._session.run_with_iobinding(binding)
 
     def _run_reference(self, inputs, outputs):
-        """ONNX Runtime has no bfloat16 products on a CPU."""
+        """ONNX Runtime has no bfloat16 GEMMs on a CPU."""
 
         def view(name, kind, shape, address):
             dtype = onnx.helper.tensor_dtype_to_np_dtype(kind)

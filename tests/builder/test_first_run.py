@@ -47,7 +47,7 @@ def load(engine, monkeypatch, caplog):
 
 def scaled(factor):
     def spoil(graphs):
-        """Plant a wrong scale in one product of one layer."""
+        """Plant a wrong scale in one GEMM of one layer."""
         node = next(node for node in graphs[1].nodes if node.op_type == "DequantizeLinear")
         graphs[1].weights[node.input[1]] *= factor
 

@@ -98,7 +98,7 @@ def dequantized_model(folder):
 
 @contextmanager
 def rounding_to_fp8(model):
-    """Makes `transformers` round what the engine does: each product's input, the keys and the values."""
+    """Makes `transformers` round what the engine does: each GEMM's input, the keys and the values."""
 
     def rounded(x):
         return quantize(x, RandomTensors.ACTIVATION_SCALE).float() * RandomTensors.ACTIVATION_SCALE

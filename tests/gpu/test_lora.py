@@ -30,7 +30,7 @@ BF16, GPU = torch.bfloat16, torch.device("cuda", 0)
         (4096, [4096]),
         (4096, [14336, 14336]),
         (14336, [4096]),
-        (2048, [2064, 240]),  # No tile fits, so the terms are added after the product.
+        (2048, [2064, 240]),  # No tile fits, so the terms are added after the GEMM.
     ],
 )
 def test_products_with_adapters_in_every_tier(depth, widths):
