@@ -52,7 +52,7 @@ class Checkpoint:
     folder: Path
     config: ModelConfig
     algo: str
-    """`none`, `fp8`, `int4_awq` or `int4_gptq`."""
+    """`none`, `fp8`, `int4_awq`, `int4_gptq`, or `int4` if the format does not say how it was calibrated."""
     kv_cache: str
     """`none` or `fp8`."""
     random_seed: int | None

@@ -4,16 +4,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint.formats.base import Storage
+from llmctl.runtime.checkpoint.formats.base import Storage, declared_group_size
 
 WEIGHTS = {"FP8 per tensor": False, "FP8 per channel": True}
 INPUTS = {"FP8 per tensor": False, "dynamic FP8 per token": True}
+INT4_WEIGHTS = {f"{kind}INT4 per {unit}" for kind in ("", "asymmetric ") for unit in ("group", "channel")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8Storage(Storage):
     per_channel: bool
     per_token: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int4Storage(Storage):
+    symmetric: bool
+    desc_act: bool
+    """Whether the inputs were grouped by their activations' sizes, as `weight_g_idx` then records."""
 
 
 def declare(config: dict[str, Any]) -> Storage | None:
@@ -23,12 +31,14 @@ def declare(config: dict[str, Any]) -> Storage | None:
         tuple(describe_scheme(group.get(key)) for key in ("weights", "input_activations")) for group in groups
     }
     packings = {group.get("format") or config.get("format", "float-quantized") for group in groups}
-    packed = sorted(packings - {"float-quantized", "naive-quantized"})
+    is_int4 = any(weights in INT4_WEIGHTS for weights, _ in schemes)
+    packed = sorted(packings - ({"pack-quantized"} if is_int4 else {"float-quantized", "naive-quantized"}))
+    layouts = {_int4_storage(group["weights"]) for group in groups if is_int4 and group.get("weights")}
     targets = [target for group in groups for target in group.get("targets") or ()]
-    strange = [scheme for scheme in sorted(schemes) if scheme[0] not in WEIGHTS or scheme[1] not in INPUTS]
+    strange = [scheme for scheme in sorted(schemes) if not _is_supported(*scheme)]
     for refused, variant in (
         (strange, "with {} weights and {} inputs".format(*strange[0]) if strange else ""),
-        (len(schemes) > 1, "with several schemes"),
+        (max(len(schemes), len(layouts)) > 1, "with several schemes"),
         (packed, f"in the {', '.join(packed)} format"),
         (any("embed" in target.lower() for target in targets), "with a quantized embedding"),
         (config.get("moe_sparsity_config"), "with a moe_sparsity_config"),
@@ -38,13 +48,26 @@ def declare(config: dict[str, Any]) -> Storage | None:
     ):
         if refused:
             raise InputError(
-                f"compressed-tensors {variant} is not supported, only FP8 weights per tensor or channel "
-                "with FP8 inputs, static per tensor or dynamic per token"
+                f"compressed-tensors {variant} is not supported, only packed INT4 weights (W4A16), or FP8 "
+                "weights per tensor or channel with FP8 inputs, static per tensor or dynamic per token"
             )
     if not schemes:
         return None
+    if is_int4:
+        return layouts.pop()
     weights, inputs = schemes.pop()
     return Fp8Storage("compressed-tensors", "fp8", per_channel=WEIGHTS[weights], per_token=INPUTS[inputs])
+
+
+def _is_supported(weights: str, inputs: str) -> bool:
+    return inputs == "unquantized" if weights in INT4_WEIGHTS else weights in WEIGHTS and inputs in INPUTS
+
+
+def _int4_storage(weights: dict[str, Any]) -> Int4Storage:
+    size = declared_group_size(weights.get("group_size") or -1)
+    desc_act = str(weights.get("actorder")).lower() in ("true", "group", "dynamic")
+    symmetric = weights.get("symmetric") is not False
+    return Int4Storage("compressed-tensors", "int4", size, symmetric=symmetric, desc_act=desc_act)
 
 
 def describe_scheme(arguments: dict[str, Any] | None) -> str:

@@ -55,10 +55,18 @@ def read_codes(
 def regular_groups(storage: Storage, part: Part, device: torch.device) -> tuple[slice, torch.Tensor]:
     """The groups that the part's columns touch, and each column's place among those."""
     columns = torch.arange(part.columns.start, part.columns.stop, device=device)
-    return touched(columns // (storage.group_size or part.shape[1]))
+    return _touched(columns // (storage.group_size or part.shape[1]))
 
 
-def touched(group_of: torch.Tensor) -> tuple[slice, torch.Tensor]:
+def listed_groups(storage: Storage, tensors: Tensors, name: str, part: Part) -> tuple[slice, torch.Tensor]:
+    """The same, where the tensor `name` gives each column's group."""
+    groups, group_of = _touched(tensors.read(name, part.shape[1:], (part.columns,)))
+    if groups.start < 0 or groups.stop > storage.groups(part.shape[1]):
+        raise InputError(f"{name} names groups that the checkpoint lacks; it is damaged")
+    return groups, group_of
+
+
+def _touched(group_of: torch.Tensor) -> tuple[slice, torch.Tensor]:
     first, last = map(int, group_of.aminmax())
     return slice(first, last + 1), group_of - first
 

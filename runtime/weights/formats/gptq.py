@@ -2,10 +2,9 @@
 
 import torch
 
-from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Part
 from llmctl.runtime.checkpoint.formats.gptq import ZERO_OFFSETS, GptqStorage
-from llmctl.runtime.weights.formats.codes import read_codes, regular_groups, touched
+from llmctl.runtime.weights.formats.codes import listed_groups, read_codes, regular_groups
 from llmctl.runtime.weights.int4 import Int4Linear
 from llmctl.runtime.weights.linear import Linear
 from llmctl.runtime.weights.tensors import Tensors
@@ -20,9 +19,7 @@ def read(storage: GptqStorage, tensors: Tensors, part: Part, dtype: torch.dtype)
     codes = read_codes(tensors, f"{name}.qweight", (columns, rows), (part.columns, part.rows), 0, PLACES)
     shape = (storage.groups(columns), rows)
     if storage.desc_act or f"{name}.g_idx" in tensors:
-        groups, group_of = touched(tensors.read(f"{name}.g_idx", (columns,), (part.columns,)))
-        if groups.start < 0 or groups.stop > shape[0]:
-            raise InputError(f"{name}.g_idx names groups that the checkpoint lacks; it is damaged")
+        groups, group_of = listed_groups(storage, tensors, f"{name}.g_idx", part)
     else:
         groups, group_of = regular_groups(storage, part, codes.device)
     block = (groups, part.rows)

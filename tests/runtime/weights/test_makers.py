@@ -11,9 +11,11 @@ import types
 import pytest
 import torch
 
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.probes import logit_error
+from llmctl.runtime.models.weights import WeightReader
 from tests.engine_cases import tiny_checkpoint
-from tests.format_cases import TWIN, our_logits, reference_logits, tiny_awq, tiny_gptq
+from tests.format_cases import TWIN, our_logits, reference_logits, rewrite, tiny_awq, tiny_gptq
 from tests.tiny_models import reference_model
 
 
@@ -109,3 +111,44 @@ def test_compressed_tensors(scheme, tmp_path):
     compressor.update_config(tmp_path / "out")
     errors = (our_logits(tmp_path / "out") - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.median() < 1e-5
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [{"group_size": 32}, {"group_size": 32, "symmetric": False}, {"strategy": "channel", "symmetric": False}],
+)
+def test_compressed_tensors_int4(weights, tmp_path):
+    """Their config, their files, and the logits of their simulation. Ranks cut the groups."""
+    theirs = pytest.importorskip("compressed_tensors")
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = reference_model(tiny_checkpoint(tmp_path / "model")).requires_grad_(False)
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, **weights}}
+    apply_quantization_config(model, QuantizationConfig(config_groups={"0": group}, ignore=["lm_head"]))
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            extremes = module.weight.unflatten(1, (module.weight_scale.shape[1], -1)).aminmax(dim=2)
+            scales, zeros = calculate_qparams(*extremes, module.quantization_scheme.weights)
+            module.weight_scale.data = scales
+            if hasattr(module, "weight_zero_point"):
+                module.weight_zero_point.data = zeros
+    expected, folder = reference_logits(model), tmp_path / "out"
+    compressor = theirs.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    assert logit_error(our_logits(folder), expected) < 1e-5
+
+    def down(checkpoint):
+        reader = WeightReader(checkpoint, torch.float32, torch.device("cpu"))
+        return next(iter(reader.model().layers)).feed_forward.down.dense()
+
+    whole = Checkpoint.open(folder)
+    assert torch.equal(torch.cat([down(rank) for rank in whole.split(2)], dim=1), down(whole))
+    if weights == {"group_size": 32}:  # Older releases may list each input's group, as GPTQ does.
+        name, group_of = "model.layers.0.mlp.down_proj", torch.arange(96, dtype=torch.int32) % 3
+        scales, before = model.get_submodule(name).weight_scale, down(whole)
+        rewrite(folder, lambda tensors: tensors.update({f"{name}.weight_g_idx": group_of}))
+        expected = before / scales.repeat_interleave(32, dim=1) * scales[:, group_of]
+        torch.testing.assert_close(down(Checkpoint.open(folder)), expected)
