@@ -8,7 +8,7 @@ from llmctl import builder
 from llmctl.api import pipeline
 from llmctl.api.selection import Selection
 from llmctl.builder.weight_check import require_finite
-from llmctl.quant.settings import group_size, sample_count
+from llmctl.quant.settings import check_calibratable, group_size, sample_count
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.config import ModelConfig
@@ -40,6 +40,8 @@ def _check_model(recipe: Recipe) -> None:
     Limits.resolve(checkpoint.config, recipe.build, recipe.runtime)
     if is_final:
         builder.check_targets(recipe, algo=checkpoint.algo)
+    elif wanted and recipe.weights == "pretrained":
+        check_calibratable(wanted, checkpoint.config)
     elif wanted and wanted.algo == "int4_awq":
         group_size(wanted, checkpoint.config)
     if recipe.weights == "random":

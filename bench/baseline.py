@@ -7,13 +7,15 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from llmctl.bench.baseline_experts import fill_experts
 from llmctl.bench.workload import Workload
 from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint, Part
+from llmctl.runtime.checkpoint.inventory import EMBEDDING
+from llmctl.runtime.models.text_config import text_config
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.weights.reading import read_linear
 from llmctl.runtime.weights.tensors import open_tensors
@@ -27,7 +29,7 @@ ENOUGH_SECONDS = 10.0
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
     """The checkpoint as an unquantized model. `from_pretrained` ignores scales or needs other packages."""
-    config = AutoConfig.from_pretrained(checkpoint.folder)
+    config = text_config(checkpoint)
     if hasattr(config, "quantization_config"):
         del config.quantization_config
     tensors = open_tensors(checkpoint, device)
@@ -36,7 +38,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, parameter in fill_experts(model, checkpoint, tensors):
-        if name.endswith(("_proj.weight", "lm_head.weight")):
+        if parameter.dim() == 2 and not name.startswith(EMBEDDING):
             part = Part.whole(name.removesuffix(".weight"), *parameter.shape)
             parameter.copy_(
                 read_linear(checkpoint, tensors, name, [part], torch.float32, biased=False).dense()

@@ -53,6 +53,9 @@ class DenseOps(ABC):
         normed = graph.node("Mul", graph.node("Mul", wide, inverse), graph.weight(norm.weight.float()))
         return self.narrow(normed, width, scale), self.give(total, width, self.dtype)
 
+    def to_fp8(self, x: Value, scale: float) -> Value:
+        return self.narrow(self.graph.cast(self.take(x), self.dtype, FLOAT), x.width, scale)
+
     def linear(self, x: Value, linear: Linear) -> Value:
         return self.give(self.gemm(self.take(x), linear), linear.width, self.dtype)
 

@@ -147,5 +147,6 @@ def _working_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
 
 def _stored_dtype(source: Checkpoint) -> torch.dtype:
     config = read_json(source.folder / "config.json")
+    config = {**(config.get("text_config") or {}), **{key: value for key, value in config.items() if value}}
     name = config.get("dtype") or config.get("torch_dtype")
     return getattr(torch, name) if name in ("bfloat16", "float16") else torch.float32

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from llmctl.quant.settings import group_size, sample_count
+from llmctl.quant.settings import check_calibratable, group_size, sample_count
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime.checkpoint import hub
@@ -85,8 +85,7 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
             wanted = recipe.quantization.calibration
             if wanted.dataset != "self":
                 check_calibration_texts(wanted.dataset, sample_count(recipe.quantization, "cuda"))
-            if recipe.quantization.algo == "int4_awq":
-                group_size(recipe.quantization, ModelConfig.from_folder(source))
+            check_calibratable(recipe.quantization, ModelConfig.from_folder(source))
 
             from llmctl.quant.calibration import calibrate
 

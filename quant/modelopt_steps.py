@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from llmctl.quant.experts import expert_quantizer
 from llmctl.quant.memory import shrinking
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
-from llmctl.runtime.checkpoint.weight_files import NAMING_KEY, stored_tensors
+from llmctl.runtime.checkpoint.weight_files import NAMING_KEY
 from llmctl.runtime.host.progress import progress
+from llmctl.runtime.models.text_config import text_config
 from llmctl.runtime.weights.fp8 import FP8_MAX
 
 logger = logging.getLogger(__name__)
@@ -49,10 +50,10 @@ def _quiet() -> Iterator[None]:
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
     """The model as `transformers` itself defines it, holding the very tensors that the runtime would read."""
-    config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    config = text_config(checkpoint)
     vars(config).pop(NAMING_KEY, None)  # The export has its own files.
     files = {file: load_file(file) for file in checkpoint.weight_files()}
-    tensors = {name: files[file][stored] for name, (file, stored) in stored_tensors(files).items()}
+    tensors = {name: files[file][stored] for name, (file, stored) in checkpoint.tensors().items()}
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with _quiet():
         model, outcome = model_class.from_pretrained(

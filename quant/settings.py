@@ -2,6 +2,7 @@
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig
+from llmctl.runtime.checkpoint.blocks.delta_net import DeltaNetSpec
 from llmctl.runtime.checkpoint.config import ModelConfig
 
 AUTO_SAMPLES = {"cpu": 16, "cuda": 512}
@@ -12,6 +13,15 @@ def sample_count(wanted: QuantizationConfig, device: str) -> int:
     if wanted.calibration.samples != "auto":
         return wanted.calibration.samples
     return AUTO_SAMPLES[device] // (4 if wanted.algo == "int4_awq" else 1)
+
+
+def check_calibratable(wanted: QuantizationConfig, model: ModelConfig) -> None:
+    """Refuses, before any work, what calibration can't write for this model."""
+    if wanted.algo != "int4_awq":
+        return
+    if any(isinstance(block, DeltaNetSpec) for block in model.block_counts):
+        raise InputError("quantization.algo: int4_awq can't calibrate a model with delta nets; use algo: fp8")
+    group_size(wanted, model)
 
 
 def group_size(wanted: QuantizationConfig, model: ModelConfig) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from llmctl.runtime.kernels.delta_args import DeltaNetState
+from llmctl.runtime.kernels.delta_net import Launch
 from llmctl.runtime.plugins.delta_net import GatedDeltaNet
 from llmctl.runtime.weights.fp8 import narrow, widen
 from tests.kernel_cases import poisoned_output, random_tensor, relative_error
@@ -64,7 +65,6 @@ def delta_case(op, decodes, chunks, *, dtype, device, padding=0):
         decay_weight=torch.stack([rates, torch.randn(heads, device=device) - 1]),
         norm_weight=torch.rand(op.value_dim, device=device) + 0.5,
         positions=ints(positions),
-        workspace=torch.full((sum(op.scratch_floats(len(positions), dtype)),), torch.nan, device=device),
     )
     return random_tensor((len(positions), op.channels + heads * op.value_dim), dtype, device), state
 
@@ -81,10 +81,13 @@ def expected_of(op, x, step):
     return widen(narrow(out, op.output_scale, out.dtype)), after
 
 
-def kernel_errors(op, x, step, expected, run=None):
+def kernel_errors(op, x, step, expected, tiles=None):
     """The relative errors of the output, and of the worst slot's state. The rings must be the reference's."""
     (wanted, after), step, out = expected, copied(step), poisoned_output(op, x)
-    run(op, out, x, step) if run else op.kernel(out, x, *step)
+    launch = Launch(op, out, x, step, tiles)
+    for scratch in launch.scratch[:3]:
+        scratch.fill_(torch.nan)
+    launch.run()
     assert torch.equal(step.conv_state.nan_to_num(), after.conv_state.nan_to_num())
     written = ~after.delta_state.isnan().flatten(1).any(1)
     pairs = zip(step.delta_state[written], after.delta_state[written], strict=True)

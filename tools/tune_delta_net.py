@@ -1,6 +1,6 @@
 """Check and time the gated delta net's kernels, for `delta_tiles` in runtime/kernels/delta_net.py.
 
-    python -m tools.tune_delta_net [check whole decode short conv solve scan finish_warps]
+    python -m tools.tune_delta_net [check whole decode short conv solve scan finish]
 
 `check` compares ragged steps with the float32 reference, and `whole` times whole steps as shipped, against
 the time that their inputs, outputs and states take to cross the memory bus. Each other group times one
@@ -10,7 +10,6 @@ crash loses little. Times are microseconds a layer, in bfloat16 with an FP8 outp
 
 import multiprocessing
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -18,8 +17,7 @@ from typing import Any
 
 import torch
 
-from llmctl.runtime.kernels import delta_net as kernels
-from llmctl.runtime.kernels.delta_net import DeltaTiles, RowTiles, ScanTiles, TokenTiles
+from llmctl.runtime.kernels.delta_net import DeltaTiles, Launch, RowTiles, ScanTiles, TokenTiles, delta_tiles
 from llmctl.runtime.kernels.norm import add_norm
 from tests.delta_cases import EMPTY, QWEN_27B, QWEN_35B, RAGGED, delta_case, expected_of, kernel_errors
 from tests.kernel_cases import poisoned_output
@@ -41,39 +39,32 @@ WORK = {
     "1 x 8192": ([], [(0, 8192, 8192)]),
 }
 PROMPTS = ["128 + empty", "1 x 1000", "8 x 1000", "1 x 8192"]
-GROUPS: dict[str, tuple[Callable[..., None], list[str], list[Any]]] = {
+GROUPS: dict[str, tuple[list[str], list[Any]]] = {
     "decode": (
-        kernels.run_decodes,
         ["1 decode", "8 decodes", "32 decodes", "256 decodes"],
         [TokenTiles(4), TokenTiles(8), TokenTiles(8, 128)],
     ),
     "short": (
-        kernels.run_short_chunks,
         ["32 drafts of 4", "100 rows + 1000", "128 + empty"],
         [TokenTiles(*each, lanes) for each in [(4, None), (8, 128)] for lanes in (11, 16, 32, 128)],
     ),
     "conv": (
-        kernels.convolve_tiles,
         PROMPTS,
         [RowTiles(16, 8), RowTiles(32, 8), RowTiles(32, 8, 64), RowTiles(64, 8), RowTiles(64, 8, 80)],
     ),
-    "solve": (kernels.solve_tiles, PROMPTS, [RowTiles(64, 4), RowTiles(64, 4, 168), RowTiles(64, 8)]),
+    "solve": (PROMPTS, [RowTiles(64, 4), RowTiles(64, 4, 168), RowTiles(64, 8)]),
     "scan": (
-        kernels.scan_tiles,
         PROMPTS,
         [ScanTiles(*each) for each in [(64, 4, 2), (64, 4, 3), (64, 4, 3, 16), (128, 8, 2), (128, 8, 3)]],
     ),
-    "finish_warps": (kernels.finish_chunks, PROMPTS, [4, 8, 16]),
+    "finish": (PROMPTS, [4, 8, 16]),
 }
 
 
 @cache
 def case(model: str, work: str, copy: int = 0) -> tuple[Any, ...]:
-    """A step whose workspace holds what the kernels leave there."""
     x, step = delta_case(MODELS[model], *WORK[work], dtype=BF16, device=DEVICE)
-    arguments = MODELS[model], poisoned_output(MODELS[model], x), x, step
-    kernels.delta_net(*arguments)
-    return arguments
+    return MODELS[model], poisoned_output(MODELS[model], x), x, step
 
 
 @cache
@@ -84,19 +75,21 @@ def ragged(model: str) -> tuple[Any, ...]:
 
 
 def settings(group: str, value: Any) -> DeltaTiles:
-    return kernels.delta_tiles(tensor((1,), BF16))._replace(**{group: value})
+    return delta_tiles(tensor((1,), BF16))._replace(**{group: value})
 
 
-def layer_time(launch: Callable[..., None], model: str, work: str) -> float:
+def layer_time(method: str, model: str, work: str, tiles: DeltaTiles | None = None) -> float:
     """Small steps take turns with copies of themselves, which keeps their states out of the L2 cache."""
     sequences = len(WORK[work][0]) or 64
-    steps = [case(model, work, copy) for copy in range(max(1, 48 // sequences))]
+    steps = [Launch(*case(model, work, copy), tiles) for copy in range(max(1, 48 // sequences))]
+    for step in steps:
+        step.run()  # Fills the scratch memory that a single kernel reads.
     norm = partial(add_norm, None, tensor((1, 2048), BF16), tensor((2048,), BF16), 1e-6, None)
 
     def run() -> None:
         for step in steps:
             norm()  # As in a model, another kernel runs between two that use the same state.
-            launch(*step)
+            getattr(step, method)()
 
     return microseconds(run) / len(steps)
 
@@ -117,15 +110,15 @@ def measure(group: str) -> None:
             print(f"{model}: relative errors of the output and the worst state: {errors}")
         elif group == "whole":
             for work in WORK:
-                time = layer_time(kernels.delta_net, model, work)
+                time = layer_time("run", model, work)
                 print(f"{model} {work}: {time:.1f}, floor {floor(model, work):.1f}")
         else:
-            launch, works, values = GROUPS[group]
+            works, values = GROUPS[group]
             print(f"== {model} {group}: {' | '.join(works)}")
             for value in values:
                 tiles = settings(group, value)
-                times = [f"{layer_time(partial(launch, tiles=tiles), model, work):.1f}" for work in works]
-                errors = kernel_errors(*ragged(model), partial(kernels.delta_net, tiles=tiles))
+                times = [f"{layer_time(group, model, work, tiles):.1f}" for work in works]
+                errors = kernel_errors(*ragged(model), tiles)
                 shown = tuple(value) if isinstance(value, tuple) else value
                 print(f"{shown}: {' | '.join(times)}; errors {errors[0]:.4f} {errors[1]:.4f}")
 
@@ -135,14 +128,15 @@ def compile_one(job: tuple[str, str, Any]) -> None:
     with suppress(Exception):  # It fails again when it is measured.
         op = MODELS[model]
         x, step = delta_case(op, [1], [(0, 20, 20)], dtype=BF16, device=DEVICE)
-        step.workspace.zero_()
-        GROUPS[group][0](op, poisoned_output(op, x), x, step, settings(group, value))
+        launch = Launch(op, poisoned_output(op, x), x, step, settings(group, value))
+        launch.scratch.listing.zero_()
+        getattr(launch, group)()
 
 
 def main(groups: list[str]) -> None:
     context = multiprocessing.get_context("fork")
     tuned = [group for group in groups if group in GROUPS]
-    jobs = [(model, group, value) for group in tuned for value in GROUPS[group][2] for model in MODELS]
+    jobs = [(model, group, value) for group in tuned for value in GROUPS[group][1] for model in MODELS]
     with context.Pool() as pool:
         pool.map(compile_one, jobs, 1)
     for group in groups:

@@ -9,6 +9,7 @@ from llmctl.runtime.kernels.gemms import GPU_GEMMS
 from llmctl.runtime.kernels.gemms.base import GpuGemm
 from llmctl.runtime.kernels.lora import Gate, lora
 from llmctl.runtime.kernels.lora_args import LoraState
+from llmctl.runtime.kernels.quantize import quantize
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.lora import Lora
 from llmctl.runtime.weights.fp8 import FP8
@@ -24,6 +25,9 @@ class GpuOps(PlainOps):
 
     def _gemm(self, linear: Linear) -> GpuGemm:
         return self._gemms.get(type(linear), self._no_kernels)
+
+    def to_fp8(self, x: torch.Tensor, scale: float) -> torch.Tensor:
+        return quantize(x, scale)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         return self._gemm(linear).plain(x, linear)

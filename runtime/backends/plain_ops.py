@@ -48,6 +48,9 @@ class PlainOps:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return self.fused_norm(x, residual, norm.weight, norm.eps, scale)
 
+    def to_fp8(self, x: torch.Tensor, scale: float) -> torch.Tensor:
+        return narrow(x, scale, x.dtype)
+
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         return linear.gemm(x, self.dtype)
 

@@ -88,7 +88,8 @@ class Rope:
     magnitude: float
 
     @classmethod
-    def from_config(cls, config: Parameters, head_dim: int) -> "Rope":
+    def from_config(cls, config: Parameters, head_dim: int, *, partial: bool = False) -> "Rope":
+        """`partial` is for the families that rotate only `partial_rotary_factor` of each head."""
         p = parameters(config)
         kind = p["rope_type"]
         if nested := [key for key, value in p.items() if isinstance(value, dict)]:
@@ -100,13 +101,18 @@ class Rope:
         for key, value in (("rope_theta", p["rope_theta"]), ("factor", p.get("factor"))):
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise InputError(f"RoPE's {key} must be a positive number, not {value!r}")
-        if p["partial_rotary_factor"] != 1:
-            raise InputError("partial_rotary_factor is not supported")
-        frequencies, magnitude = SCALINGS[kind](p["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim), p)
+        share = p["partial_rotary_factor"]
+        if share != 1 and not partial:
+            raise InputError("partial_rotary_factor is not supported in a family that rotates whole heads")
+        if not 0 < (width := int(head_dim * share)) <= head_dim or width % 2:
+            raise InputError(
+                f"partial_rotary_factor is {share}, which leaves no whole pairs of {head_dim} values"
+            )
+        frequencies, magnitude = SCALINGS[kind](p["rope_theta"] ** -(np.arange(0, width, 2) / width), p)
         return cls(tuple(frequencies.tolist()), magnitude)
 
     def table(self, length: int) -> np.ndarray:
-        """Float32 `[length, head_dim]`: for each position the cosines, then the sines."""
+        """Float32 `[length, rotated values]`: for each position the cosines, then the sines."""
         # Models are trained on angles rounded to float32.
         angles = np.outer(np.arange(length, dtype=np.float32), np.array(self.frequencies, dtype=np.float32))
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.magnitude)

@@ -5,10 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from llmctl.runtime.host.integers import cdiv
-
-TILE = 64
-"""The most rows of a prompt that the delta rule takes at once."""
 L2_EPS = 1e-6
 """Added to the squared length of queries and keys. The architecture fixes it."""
 
@@ -34,8 +30,6 @@ class DeltaNetState(NamedTuple):
     norm_weight: torch.Tensor
     """`[value_dim]`, float32."""
     positions: torch.Tensor
-    workspace: torch.Tensor
-    """Float32 scratch memory for the kernels, as large as `scratch_floats` says."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +44,10 @@ class DeltaNetParams:
     conv_width: int
     norm_eps: float
     qkv_gain: float = 1.0
-    """With `z_gain`, the factor that this part of the input has yet to be multiplied by."""
+    """Like the next three, the factor that this part of the input has yet to be multiplied by."""
     z_gain: float = 1.0
+    b_gain: float = 1.0
+    a_gain: float = 1.0
     output_scale: float = 0.0
     """Write the output as FP8 multiples of this. Zero keeps the input's type."""
 
@@ -59,9 +55,3 @@ class DeltaNetParams:
     def channels(self) -> int:
         """The width of the queries, keys and values, which go through the convolution."""
         return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
-
-    def scratch_floats(self, tokens: int, dtype: torch.dtype) -> list[int]:
-        """How much of the workspace each part of delta_net.py's `Scratch` takes, in multiples of 16 bytes."""
-        heads = self.num_value_heads
-        row_bytes = self.channels * dtype.itemsize, heads * 2 * TILE * dtype.itemsize, heads * 8, 8
-        return [cdiv(tokens * size, 16) * 4 for size in row_bytes]

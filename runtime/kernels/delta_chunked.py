@@ -110,7 +110,7 @@ def delta_conv_kernel(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def delta_solve_kernel(
-    mixed, squares, decays, listing, gates, decay_weight, num_rows,
+    mixed, squares, decays, listing, gates, decay_weight, num_rows, b_gain, a_gain,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -129,7 +129,8 @@ def delta_solve_kernel(
         q_at, in_keys = order[:, None] * CHANNELS + keys, inside[:, None] & (keys < KEY_DIM)
         q = tl.load(queries + q_at, in_keys, other=0.0)
         k = tl.load(queries + KEY_HEADS * KEY_DIM + q_at, in_keys, other=0.0)
-        beta, log_decay = load_gates(gates + (row + order) * 2 * HEADS, decay_weight, head, inside, HEADS)
+        gate_rows = gates + (row + order) * 2 * HEADS
+        beta, log_decay = load_gates(gate_rows, decay_weight, head, inside, b_gain, a_gain, HEADS)
         summed = tl.cumsum(log_decay, 0)
         pairs = decays + (head * num_rows + row + order) * 2
         tl.store(pairs, tl.exp(summed), inside)

@@ -1,12 +1,13 @@
 """Launches the gated delta net's kernels. Every grid follows from shapes, so a graph can hold them."""
 
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from triton import cdiv, next_power_of_2
 
 from llmctl.runtime.kernels.common import chained, is_hopper
-from llmctl.runtime.kernels.delta_args import TILE, DeltaNetParams, DeltaNetState
+from llmctl.runtime.kernels.delta_args import DeltaNetParams, DeltaNetState
 from llmctl.runtime.kernels.delta_chunked import delta_conv_kernel, delta_list_kernel, delta_solve_kernel
 from llmctl.runtime.kernels.delta_recurrent import SHORT_CHUNK, delta_decode_kernel, delta_short_kernel
 from llmctl.runtime.kernels.delta_scan import delta_finish_kernel, delta_scan_kernel
@@ -41,7 +42,8 @@ class DeltaTiles(NamedTuple):
     solve: RowTiles
     """Its rows are also the scan's."""
     scan: ScanTiles
-    finish_warps: int = 4
+    finish: int = 4
+    """Its warps."""
 
 
 class Scratch(NamedTuple):
@@ -63,133 +65,120 @@ def delta_tiles(x: torch.Tensor) -> DeltaTiles:
     if x.dtype == torch.float32:  # Exact float32 GEMMs do not run on the tensor cores, and are unrolled.
         return DeltaTiles(TokenTiles(8), TokenTiles(8), RowTiles(16, 8), RowTiles(16, 4), ScanTiles(32, 4, 1))
     scan = ScanTiles(64, 4, 3 if is_hopper(x.device) else 1)
-    return DeltaTiles(TokenTiles(4), TokenTiles(4), RowTiles(32, 8, 64), RowTiles(TILE, 4, 168), scan)
+    return DeltaTiles(TokenTiles(4), TokenTiles(4), RowTiles(32, 8, 64), RowTiles(64, 4, 168), scan)
 
 
-def delta_net(
-    op: DeltaNetParams,
-    out: torch.Tensor,
-    x: torch.Tensor,
-    step: DeltaNetState,
-    tiles: DeltaTiles | None = None,
-) -> None:
-    tiles = tiles or delta_tiles(x)
-    if len(step.decodes):
-        run_decodes(op, out, x, step, tiles)
-    chunk_rows = len(x) - len(step.decodes)
-    if len(step.chunks):
-        run_short_chunks(op, out, x, step, tiles)
-        if chunk_rows > SHORT_CHUNK.value:
-            list_tiles(op, out, x, step, tiles)
-            convolve_tiles(op, out, x, step, tiles)
-            solve_tiles(op, out, x, step, tiles)
-            scan_tiles(op, out, x, step, tiles)
-    if chunk_rows:
-        finish_chunks(op, out, x, step, tiles)
+class Launch:
+    """One call of the plugin. Each method launches one kernel."""
 
+    def __init__(
+        self,
+        op: DeltaNetParams,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        step: DeltaNetState,
+        tiles: DeltaTiles | None = None,
+    ) -> None:
+        self.op, self.out, self.x, self.step, self.tiles = op, out, x, step, tiles or delta_tiles(x)
+        self._chunk_rows, self._num_chunks = len(x) - len(step.decodes), len(step.chunks)
+        self._keys, self._values = (max(16, next_power_of_2(dim)) for dim in (op.key_dim, op.value_dim))
+        self._gains = op.qkv_gain, op.b_gain, op.a_gain
+        self._norm = op.z_gain, op.norm_eps, 1 / (op.output_scale or 1)
+        self._shape = {
+            "KEY_HEADS": op.num_key_heads,
+            "HEADS": op.num_value_heads,
+            "KEY_DIM": op.key_dim,
+            "VALUE_DIM": op.value_dim,
+            **chained(x.device),
+        }
 
-def run_decodes(
-    op: DeltaNetParams, out: torch.Tensor, x: torch.Tensor, step: DeltaNetState, tiles: DeltaTiles
-) -> None:
-    delta_decode_kernel[(op.num_value_heads, len(step.decodes))](
-        out, x, step.gates, step.conv_state, step.delta_state, step.decodes,
-        step.conv_weight, step.decay_weight, step.norm_weight, step.positions, op.qkv_gain, *_norm(op),
-        TAPS=op.conv_width, KEYS=_padded(op.key_dim), VALUES=_padded(op.value_dim),
-        num_warps=tiles.decode.warps, maxnreg=tiles.decode.registers, **_shape(op, x),
-    )  # fmt: skip
+    def run(self) -> None:
+        if len(self.step.decodes):
+            self.decode()
+        if self._num_chunks:
+            self.short()
+            if self._chunk_rows > SHORT_CHUNK.value:
+                self.list_tiles()
+                self.conv()
+                self.solve()
+                self.scan()
+        if self._chunk_rows:
+            self.finish()
 
+    @cached_property
+    def scratch(self) -> Scratch:
+        """From torch's allocator, so that it is shared with the step's other activations."""
+        x, heads = self.x, self.op.num_value_heads
+        return Scratch(
+            mixed=x.new_empty((len(x), self.op.channels)),
+            squares=x.new_empty((len(x), heads, 2, self.tiles.solve.rows)),
+            decays=x.new_empty((heads, len(x), 2), dtype=torch.float32),
+            listing=x.new_empty(2 + 6 * self._most_tiles(), dtype=torch.int32),
+        )
 
-def run_short_chunks(
-    op: DeltaNetParams, out: torch.Tensor, x: torch.Tensor, step: DeltaNetState, tiles: DeltaTiles
-) -> None:
-    delta_short_kernel[(op.num_value_heads, min(len(step.chunks), tiles.short.lanes))](
-        out, x, step.gates, step.conv_state, step.delta_state, step.chunks,
-        step.conv_weight, step.decay_weight, step.norm_weight, step.positions, len(step.chunks),
-        op.qkv_gain, *_norm(op), TAPS=op.conv_width, KEYS=_padded(op.key_dim), VALUES=_padded(op.value_dim),
-        num_warps=tiles.short.warps, num_stages=1, maxnreg=tiles.short.registers, **_shape(op, x),
-    )  # fmt: skip
+    def decode(self) -> None:
+        op, step, tiles = self.op, self.step, self.tiles.decode
+        delta_decode_kernel[(op.num_value_heads, len(step.decodes))](
+            self.out, self.x, step.gates, step.conv_state, step.delta_state, step.decodes,
+            step.conv_weight, step.decay_weight, step.norm_weight, step.positions, *self._gains, *self._norm,
+            TAPS=op.conv_width, KEYS=self._keys, VALUES=self._values,
+            num_warps=tiles.warps, maxnreg=tiles.registers, **self._shape,
+        )  # fmt: skip
 
+    def short(self) -> None:
+        op, step, tiles = self.op, self.step, self.tiles.short
+        delta_short_kernel[(op.num_value_heads, min(self._num_chunks, tiles.lanes))](
+            self.out, self.x, step.gates, step.conv_state, step.delta_state, step.chunks,
+            step.conv_weight, step.decay_weight, step.norm_weight, step.positions, self._num_chunks,
+            *self._gains, *self._norm, TAPS=op.conv_width, KEYS=self._keys, VALUES=self._values,
+            num_warps=tiles.warps, num_stages=1, maxnreg=tiles.registers, **self._shape,
+        )  # fmt: skip
 
-def list_tiles(
-    op: DeltaNetParams, out: torch.Tensor, x: torch.Tensor, step: DeltaNetState, tiles: DeltaTiles
-) -> None:
-    rows = len(x) - len(step.decodes)
-    # A long chunk has up to two partial tiles: the last of its kept rows, and the last of its drafts.
-    most = rows // tiles.solve.rows + 2 * min(len(step.chunks), rows // (SHORT_CHUNK.value + 1))
-    delta_list_kernel[(most,)](
-        _scratch(op, x, step).listing, step.chunks, step.positions, len(step.chunks),
-        TILE=tiles.solve.rows, num_warps=1, **chained(x.device),
-    )  # fmt: skip
+    def list_tiles(self) -> None:
+        delta_list_kernel[(self._most_tiles(),)](
+            self.scratch.listing, self.step.chunks, self.step.positions, self._num_chunks,
+            TILE=self.tiles.solve.rows, num_warps=1, **chained(self.x.device),
+        )  # fmt: skip
 
+    def conv(self) -> None:
+        op, step, tiles = self.op, self.step, self.tiles.conv
+        delta_conv_kernel[(2 * op.num_key_heads + op.num_value_heads, self._usual_tiles())](
+            self.scratch.mixed, self.scratch.listing, self.x, step.conv_state, step.conv_weight, op.qkv_gain,
+            TAPS=op.conv_width, DIMS=max(self._keys, self._values), ROWS=tiles.rows,
+            num_warps=tiles.warps, num_stages=1, maxnreg=tiles.registers, **self._shape,
+        )  # fmt: skip
 
-def convolve_tiles(
-    op: DeltaNetParams, out: torch.Tensor, x: torch.Tensor, step: DeltaNetState, tiles: DeltaTiles
-) -> None:
-    conv, scratch = tiles.conv, _scratch(op, x, step)
-    delta_conv_kernel[(2 * op.num_key_heads + op.num_value_heads, _tile_programs(x, step, tiles))](
-        scratch.mixed, scratch.listing, x, step.conv_state, step.conv_weight, op.qkv_gain,
-        TAPS=op.conv_width, DIMS=_padded(max(op.key_dim, op.value_dim)), ROWS=conv.rows,
-        num_warps=conv.warps, num_stages=1, maxnreg=conv.registers, **_shape(op, x),
-    )  # fmt: skip
+    def solve(self) -> None:
+        tiles = self.tiles.solve
+        delta_solve_kernel[(self.op.num_value_heads, self._usual_tiles())](
+            *self.scratch, self.step.gates, self.step.decay_weight, len(self.x),
+            self.op.b_gain, self.op.a_gain, KEYS=self._keys, TILE=tiles.rows,
+            num_warps=tiles.warps, num_stages=1, maxnreg=tiles.registers, **self._shape,
+        )  # fmt: skip
 
+    def scan(self) -> None:
+        op, step, tiles = self.op, self.step, self.tiles.scan
+        values = min(tiles.values, self._values)
+        parts = op.num_value_heads * cdiv(op.value_dim, values)
+        delta_scan_kernel[(parts, min(self._num_chunks, tiles.lanes))](
+            *self.scratch, step.delta_state, step.chunks, step.positions, len(self.x),
+            KEYS=self._keys, VALUES=values, TILE=self.tiles.solve.rows, STAGES=tiles.stages,
+            num_warps=tiles.warps, num_stages=1, **self._shape,
+        )  # fmt: skip
 
-def solve_tiles(
-    op: DeltaNetParams, out: torch.Tensor, x: torch.Tensor, step: DeltaNetState, tiles: DeltaTiles
-) -> None:
-    solve = tiles.solve
-    delta_solve_kernel[(op.num_value_heads, _tile_programs(x, step, tiles))](
-        *_scratch(op, x, step), step.gates, step.decay_weight, len(x),
-        KEYS=_padded(op.key_dim), TILE=solve.rows,
-        num_warps=solve.warps, num_stages=1, maxnreg=solve.registers, **_shape(op, x),
-    )  # fmt: skip
+    def finish(self) -> None:
+        step = self.step
+        delta_finish_kernel[(self._chunk_rows,)](
+            self.out, self.scratch.mixed, self.x, step.conv_state, step.chunks, step.norm_weight,
+            step.positions, self._num_chunks, len(step.decodes), *self._norm,
+            TAPS=self.op.conv_width, VALUES=self._values, num_warps=self.tiles.finish, **self._shape,
+        )  # fmt: skip
 
+    def _most_tiles(self) -> int:
+        """A long chunk has up to two partial tiles: the last of its kept rows, and the last of its drafts."""
+        long_chunks = min(self._num_chunks, self._chunk_rows // (SHORT_CHUNK.value + 1))
+        return self._chunk_rows // self.tiles.solve.rows + 2 * long_chunks
 
-def scan_tiles(
-    op: DeltaNetParams, out: torch.Tensor, x: torch.Tensor, step: DeltaNetState, tiles: DeltaTiles
-) -> None:
-    scan = tiles.scan
-    values = min(scan.values, _padded(op.value_dim))
-    delta_scan_kernel[(op.num_value_heads * cdiv(op.value_dim, values), min(len(step.chunks), scan.lanes))](
-        *_scratch(op, x, step), step.delta_state, step.chunks, step.positions, len(x),
-        KEYS=_padded(op.key_dim), VALUES=values, TILE=tiles.solve.rows, STAGES=scan.stages,
-        num_warps=scan.warps, num_stages=1, **_shape(op, x),
-    )  # fmt: skip
-
-
-def finish_chunks(
-    op: DeltaNetParams, out: torch.Tensor, x: torch.Tensor, step: DeltaNetState, tiles: DeltaTiles
-) -> None:
-    delta_finish_kernel[(len(x) - len(step.decodes),)](
-        out, _scratch(op, x, step).mixed, x, step.conv_state, step.chunks, step.norm_weight, step.positions,
-        len(step.chunks), len(step.decodes), *_norm(op),
-        TAPS=op.conv_width, VALUES=_padded(op.value_dim), num_warps=tiles.finish_warps, **_shape(op, x),
-    )  # fmt: skip
-
-
-def _tile_programs(x: torch.Tensor, step: DeltaNetState, tiles: DeltaTiles) -> int:
-    """One for each tile, if the chunks are few. Each ends in a partial tile, so many make programs loop."""
-    return cdiv(len(x) - len(step.decodes), tiles.solve.rows) + min(len(step.chunks), 8) - 1
-
-
-def _scratch(op: DeltaNetParams, x: torch.Tensor, step: DeltaNetState) -> Scratch:
-    sizes = op.scratch_floats(len(x), x.dtype)
-    mixed, squares, decays, listing = step.workspace[: sum(sizes)].split(sizes)
-    return Scratch(mixed.view(x.dtype), squares.view(x.dtype), decays, listing.view(torch.int32))
-
-
-def _padded(dim: int) -> int:
-    return max(16, next_power_of_2(dim))
-
-
-def _norm(op: DeltaNetParams) -> tuple[float, float, float]:
-    return op.z_gain, op.norm_eps, 1 / (op.output_scale or 1)
-
-
-def _shape(op: DeltaNetParams, x: torch.Tensor) -> dict[str, Any]:
-    return {
-        "KEY_HEADS": op.num_key_heads,
-        "HEADS": op.num_value_heads,
-        "KEY_DIM": op.key_dim,
-        "VALUE_DIM": op.value_dim,
-        **chained(x.device),
-    }
+    def _usual_tiles(self) -> int:
+        """Enough for a few prompts. Where there are more tiles than this, some programs take several."""
+        return cdiv(self._chunk_rows, self.tiles.solve.rows) + min(self._num_chunks, 8) - 1

@@ -18,10 +18,11 @@ def silu(x):
 
 
 @triton.jit
-def load_gates(gates, decay_weight, head, inside, HEADS: tl.constexpr):
+def load_gates(gates, decay_weight, head, inside, b_gain, a_gain, HEADS: tl.constexpr):
     """`beta`, and the logarithm of the decay, for the rows that `gates` points to. Both are 0 outside."""
-    beta = tl.sigmoid(tl.load(gates + head, inside, other=0.0).to(tl.float32))
-    a = tl.load(gates + HEADS + head, inside, other=0.0).to(tl.float32) + tl.load(decay_weight + HEADS + head)
+    beta = tl.sigmoid(tl.load(gates + head, inside, other=0.0).to(tl.float32) * b_gain)
+    a = tl.load(gates + HEADS + head, inside, other=0.0).to(tl.float32) * a_gain
+    a += tl.load(decay_weight + HEADS + head)
     small = tl.exp(-tl.abs(a))
     # log(1 + small) would round away the slow decays, which are the ones that a long context depends on.
     log1p = tl.where(small < 0.02, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
@@ -51,7 +52,7 @@ def convolved(
 @triton.jit
 def _advance(
     state, out, x, gates, ring, conv_weight, decay_weight, norm_weight, first, offset, position, head,
-    qkv_gain, z_gain, eps, inverse_scale,
+    qkv_gain, b_gain, a_gain, z_gain, eps, inverse_scale,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr,
 ):  # fmt: skip
@@ -68,7 +69,7 @@ def _advance(
     v_at = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + values
     z = tl.load(x + row * STRIDE + CHANNELS + head * VALUE_DIM + values, values < VALUE_DIM, other=0.0)
     norm = tl.load(norm_weight + values, values < VALUE_DIM, other=0.0)
-    beta, log_decay = load_gates(gates + row * 2 * HEADS, decay_weight, head, True, HEADS)
+    beta, log_decay = load_gates(gates + row * 2 * HEADS, decay_weight, head, True, b_gain, a_gain, HEADS)
     qk = convolved(
         source, ring, offset, position, conv_weight, qk_at, keys < KEY_DIM, qkv_gain, STRIDE, CHANNELS, TAPS
     )
@@ -110,7 +111,7 @@ def _state_entries(
 @triton.jit
 def delta_decode_kernel(
     out, x, gates, rings, states, decodes, conv_weight, decay_weight, norm_weight, positions,
-    qkv_gain, z_gain, eps, inverse_scale,
+    qkv_gain, b_gain, a_gain, z_gain, eps, inverse_scale,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -131,7 +132,7 @@ def delta_decode_kernel(
     newest = tl.load(x + row * (CHANNELS + HEADS * VALUE_DIM) + channels, copied)
     state = _advance(
         state, out, x, gates, ring, conv_weight, decay_weight, norm_weight, row, 0, position, head,
-        qkv_gain, z_gain, eps, inverse_scale, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS,
+        qkv_gain, b_gain, a_gain, z_gain, eps, inverse_scale, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS,
     )  # fmt: skip
     tl.store(entries, state, inside)
     tl.store(ring + position % TAPS * CHANNELS + channels, newest, copied)
@@ -140,7 +141,7 @@ def delta_decode_kernel(
 @triton.jit(do_not_specialize=["num_chunks"])
 def delta_short_kernel(
     out, x, gates, rings, states, chunks, conv_weight, decay_weight, norm_weight, positions, num_chunks,
-    qkv_gain, z_gain, eps, inverse_scale,
+    qkv_gain, b_gain, a_gain, z_gain, eps, inverse_scale,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -159,7 +160,7 @@ def delta_short_kernel(
             for offset in range(0, count):
                 state = _advance(
                     state, out, x, gates, ring, conv_weight, decay_weight, norm_weight, first, offset,
-                    position, head, qkv_gain, z_gain, eps, inverse_scale,
+                    position, head, qkv_gain, b_gain, a_gain, z_gain, eps, inverse_scale,
                     KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS,
                 )  # fmt: skip
                 if offset + 1 == keep:

@@ -34,6 +34,9 @@ class Ops(Protocol[Value]):
     ) -> tuple[Value, Value]:
         """The RMS norm of `x + residual`, and that sum. `residual` may be overwritten."""
 
+    def to_fp8(self, x: Value, scale: float) -> Value:
+        """`x` as FP8 multiples of `scale`. It costs a pass: use it if `x` is also read as it is."""
+
     def linear(self, x: Value, linear: Linear) -> Value:
         """The GEMM, without its gains."""
 
@@ -51,6 +54,11 @@ class Ops(Protocol[Value]):
 
         A plan ends at each plugin, and must by then know which of its values later plans need.
         """
+
+
+def as_input(ops: Ops[Value], x: Value, linear: Linear) -> Value:
+    """An unrounded value, in the form in which this GEMM takes it."""
+    return ops.to_fp8(x, linear.input_scale) if linear.input_scale else x
 
 
 class AdapterOps(Ops[Value], Protocol[Value]):

@@ -25,22 +25,22 @@ class GatedDeltaNet(DeltaNetParams, LayerPlugin):
 
     @property
     def state(self) -> tuple[str, ...]:
-        return *(f"{name}.{self.layer}" for name in LAYER_STATE), "positions", "delta_workspace"
+        return *(f"{name}.{self.layer}" for name in LAYER_STATE), "positions"
 
     def output(self, width: int, dtype: torch.dtype) -> tuple[int, torch.dtype]:
         return self.num_value_heads * self.value_dim, FP8 if self.output_scale else dtype
 
     def kernel(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
-        from llmctl.runtime.kernels.delta_net import delta_net
+        from llmctl.runtime.kernels.delta_net import Launch
 
-        delta_net(self, out, x, DeltaNetState(*state))
+        Launch(self, out, x, DeltaNetState(*state)).run()
 
     def reference(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
         step = DeltaNetState(*state)
         qkv, z = x[:, : self.channels], x[:, self.channels :]
         b, a = step.gates.float().chunk(2, dim=1)
         rate, bias = step.decay_weight
-        beta, decay = b.sigmoid(), torch.exp(-rate * F.softplus(a + bias))
+        beta, decay = torch.sigmoid(b * self.b_gain), torch.exp(-rate * F.softplus(a * self.a_gain + bias))
         mixed = torch.zeros((len(x), self.num_value_heads, self.value_dim), device=x.device)
         used = torch.zeros((len(x), 1), dtype=torch.bool, device=x.device)
         decodes = [(row, 1, 1, slot) for row, slot in enumerate(step.decodes.tolist())]

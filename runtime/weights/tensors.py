@@ -116,6 +116,8 @@ class RandomTensors:
     WEIGHT_SCALE = 5 * STD / FP8_MAX
     ACTIVATION_SCALE = 32 / FP8_MAX
     INT4_SCALE = 3 * STD / 7
+    QUANTIZED = ("_proj", "in_proj_qkv", "in_proj_z")
+    """How the names of quantized modules end. As in published checkpoints, routers and gates are not."""
 
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
         self._algo = checkpoint.algo
@@ -133,14 +135,12 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         if name.endswith("pre_quant_scale"):  # `quantize` folds the others into what precedes them.
             return name.endswith("o_proj.pre_quant_scale")
-        if name.endswith(("weight_scale", "weight_scale_inv")) and not name.rpartition(".")[0].endswith(
-            "_proj"
-        ):
-            return False  # Routers stay unquantized.
+        if name.endswith(("weight_scale", "weight_scale_inv")):
+            return name.rpartition(".")[0].endswith(self.QUANTIZED)
         return not name.startswith("lm_head") or (name == "lm_head.weight" and not self._tied)
 
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
-        pool = self._projections if name.endswith("_proj.weight") else self._plain
+        pool = self._projections if name.removesuffix(".weight").endswith(self.QUANTIZED) else self._plain
         size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
         laps = cdiv(start + size, self.POOL)
         values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)[block].contiguous()

@@ -19,7 +19,7 @@ class Family:
     extras: Callable[[Config], dict[str, Any]] = lambda config: {}
     """Further fields of `ModelConfig`."""
     text_config: Callable[[Config], Config] = lambda config: config
-    """Finds the text model's keys, where config.json wraps them together with a vision tower's."""
+    """The text model's keys, from all of config.json. `Wrapper` finds them beside a vision tower's."""
     prefixes: Mapping[str, str | None] = field(default_factory=dict)
     """Replaces the start of a tensor's name, so that the layers are `model.layers.N`. The first match counts.
 

@@ -7,6 +7,7 @@ from llmctl.runtime.checkpoint.blocks.attention import AttentionSpec
 from llmctl.runtime.checkpoint.blocks.base import LayerSpec
 from llmctl.runtime.checkpoint.blocks.mlp import MlpSpec
 from llmctl.runtime.checkpoint.families.base import Family
+from llmctl.runtime.checkpoint.families.wrapped import PREFIXES
 from llmctl.runtime.checkpoint.keys import FULL, SLIDING, Config, refuse, window
 from llmctl.runtime.checkpoint.rope import context_length
 
@@ -74,4 +75,4 @@ def _extras(config: Config) -> dict[str, Any]:
     }
 
 
-GEMMA3 = Family("Gemma3ForCausalLM", _layer, DEFAULTS, _extras)
+GEMMA3 = Family("Gemma3ForCausalLM", _layer, DEFAULTS, _extras, prefixes=PREFIXES)

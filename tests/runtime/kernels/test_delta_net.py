@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from llmctl.runtime.kernels.delta_net import ScanTiles, TokenTiles, delta_net, delta_tiles
+from llmctl.runtime.kernels.delta_net import ScanTiles, TokenTiles, delta_tiles
 from llmctl.runtime.plugins.delta_net import GatedDeltaNet
 from tests.delta_cases import EMPTY, delta_case, expected_of, kernel_errors
 from tests.interpreter import mend_interpreter
@@ -16,7 +16,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
 F32, F16 = torch.float32, torch.float16
 SMALL = GatedDeltaNet(0, 1, 2, 16, 16, 4, 1e-6)
-ODD = GatedDeltaNet(0, 2, 6, 12, 20, 3, 1e-5, qkv_gain=0.7, z_gain=1.3)
+ODD = GatedDeltaNet(0, 2, 6, 12, 20, 3, 1e-5, qkv_gain=0.7, z_gain=1.3, b_gain=1.6, a_gain=0.8)
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,7 @@ def test_more_chunks_and_tiles_than_programs():
     chunks = [(2, 18, 17)] * 5 + [EMPTY] * 126 + [(0, 18, 1)] * 5 + [(4, 2, 1)] * 3
     x, step = delta_case(op, [], chunks, dtype=F16, device=DEVICE)
     tiles = delta_tiles(x)._replace(short=TokenTiles(4, lanes=2), scan=ScanTiles(16, 4, 2, lanes=2))
-    errors = kernel_errors(op, x, step, expected_of(op, x, step), lambda *args: delta_net(*args, tiles))
+    errors = kernel_errors(op, x, step, expected_of(op, x, step), tiles)
     assert all(error < 2e-3 for error in errors)
 
 

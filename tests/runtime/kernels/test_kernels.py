@@ -15,12 +15,13 @@ from llmctl.runtime.kernels.lora import Gate, lora
 from llmctl.runtime.kernels.lora_args import SPLIT_ROWS
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.norm import add_norm
+from llmctl.runtime.kernels.quantize import quantize
 from llmctl.runtime.kernels.sampling import penalize, sample
 from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights import activations
-from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.fp8 import FP8, narrow
 from tests.interpreter import mend_interpreter
 from tests.kernel_cases import (
     attention_case,
@@ -71,6 +72,11 @@ def test_quantize_tokens():
 def test_swiglu(dtype, scale, limit, gelu):
     inputs = (random_tensor((3, 2 * 2500), dtype, DEVICE), (1.0, 3.0), scale, gelu)
     assert relative_error(swiglu(*inputs), plain_ops.swiglu(*inputs)) < limit
+
+
+def test_quantize_rounds_and_saturates():
+    x = random_tensor((3, 900), F16, DEVICE)
+    assert torch.equal(quantize(x, 0.004).float(), narrow(x, 0.004, F16).float())
 
 
 @pytest.mark.parametrize(
