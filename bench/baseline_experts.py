@@ -11,7 +11,7 @@ from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.weights.expert_reading import ExpertReader
 from llmctl.runtime.weights.tensors import Tensors
 
-_FEED_FORWARD = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
+_FEED_FORWARD = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(?!shared_expert)(.+)")
 
 
 def fill_experts(model: Any, checkpoint: Checkpoint, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:

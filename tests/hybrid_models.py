@@ -1,9 +1,17 @@
 """Tiny random Qwen3.5 models, and tiny models of any family beside a vision tower."""
 
-import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+import re
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+from tests.expert_models import rewrite
+from tests.runtime.weights.test_fp8_method import rounded
 from tests.tiny_models import byte_tokenizer, reference_model, save_tiny_model
 
 DENSE = {
@@ -47,6 +55,31 @@ def tiny_hybrid(folder, *, moe=False, **overrides):
             tensor.normal_(std=0.2)
     save_file(tensors, file, {"format": "pt"})
     return folder
+
+
+def tiny_hybrid_in_blocks(folder):
+    """Quantized by the code of `transformers`. Two ranks can split its matrices along the blocks."""
+    config = FineGrainedFP8Config("dynamic", (128, 128), modules_to_not_convert=["lm_head"])
+    maker = Fp8Quantize(SimpleNamespace(quantization_config=config))
+
+    def quantize(tensors):
+        for name in [name for name in tensors if re.search(r"_proj(_qkv|_z)?\.weight", name)]:
+            gains = torch.rand([size // 128 for size in tensors[name].shape]) + 0.5
+            tensors |= maker.convert({name: tensors[name] * gains.kron(torch.ones(128, 128))})
+
+    sizes = dict.fromkeys(["hidden_size", "head_dim", "linear_key_head_dim", "linear_value_head_dim"], 128)
+    sizes |= {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "num_experts": 3}
+    return rewrite(tiny_hybrid(folder, moe=True, **sizes), quantize, quantization_config=config.to_dict())
+
+
+def rounding_inputs_by_block():
+    """In `transformers`. The matrices that stay unquantized are the head and those with few rows."""
+
+    def rounding(x, weight, bias=None, linear=F.linear):
+        is_fp8 = len(weight) % 128 == 0
+        return linear(rounded(x, "dynamic", 128) if is_fp8 else x, weight, bias)
+
+    return patch.object(F, "linear", rounding)
 
 
 def with_vision_tower(text_folder, folder, model_type, **save_options):

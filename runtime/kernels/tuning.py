@@ -127,6 +127,8 @@ def decode_tiles(device: torch.device, dtype: torch.dtype, programs: int) -> Dec
 def prefill_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> PrefillTiles:
     if is_hopper(device) and dtype != torch.float32 and head_dim <= 128:
         return PrefillTiles(128, 64, 8, 2, registers=128)  # Two programs fit a multiprocessor.
+    if is_hopper(device) and dtype != torch.float32 and head_dim <= 256:
+        return PrefillTiles(128, 64, 8, 2)
     return PrefillTiles(64, 32, 4, 1 if dtype == torch.float32 else 2)
 
 

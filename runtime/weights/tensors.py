@@ -148,6 +148,8 @@ class RandomTensors:
             return (values + 1).float() * self.WEIGHT_SCALE
         if name.endswith("weight_scale"):
             return (values + 1) * self.INT4_SCALE
+        if name.endswith("conv1d.weight"):  # With so few taps, smaller ones would silence the layer.
+            return values * (0.5 / self.STD)
         return values + 1 if name.endswith(("norm.weight", "pre_quant_scale")) else values.clone()
 
     def scale(self, name: str) -> float:

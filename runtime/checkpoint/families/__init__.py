@@ -10,7 +10,7 @@ from llmctl.runtime.checkpoint.families.llama import LLAMA
 from llmctl.runtime.checkpoint.families.mistral import MINISTRAL, MINISTRAL3, MISTRAL
 from llmctl.runtime.checkpoint.families.mixtral import MIXTRAL
 from llmctl.runtime.checkpoint.families.qwen import QWEN2, QWEN3
-from llmctl.runtime.checkpoint.families.qwen3_5 import QWEN3_5
+from llmctl.runtime.checkpoint.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from llmctl.runtime.checkpoint.families.qwen_moe import QWEN3_MOE
 from llmctl.runtime.checkpoint.families.wrapped import Wrapper
 from llmctl.runtime.checkpoint.keys import Config
@@ -23,6 +23,7 @@ FAMILIES: dict[str, Family] = {
     "qwen2": QWEN2,
     "qwen3": QWEN3,
     "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
     "gemma3_text": GEMMA3,
     "granite": GRANITE,
     "granitemoe": GRANITE_MOE,
@@ -36,6 +37,7 @@ WRAPPERS = {
         "Mistral3ForConditionalGeneration", ("mistral", "ministral", "ministral3"), tied=True
     ),
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), tied=True),
 }
 

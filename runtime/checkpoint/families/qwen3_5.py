@@ -7,6 +7,7 @@ from llmctl.runtime.checkpoint.blocks.attention import AttentionSpec
 from llmctl.runtime.checkpoint.blocks.base import BlockSpec, LayerSpec, MixerSpec
 from llmctl.runtime.checkpoint.blocks.delta_net import DeltaNetSpec
 from llmctl.runtime.checkpoint.blocks.mlp import MlpSpec
+from llmctl.runtime.checkpoint.blocks.shared_expert import SharedExpertSpec
 from llmctl.runtime.checkpoint.families.base import Family
 from llmctl.runtime.checkpoint.families.wrapped import PREFIXES
 from llmctl.runtime.checkpoint.keys import FULL, Config, layer_type, size
@@ -45,6 +46,11 @@ def _mixer(config: Config, index: int) -> MixerSpec:
     )
 
 
+def _experts(config: Config) -> BlockSpec:
+    shared_size = size(config, "shared_expert_intermediate_size")
+    return SharedExpertSpec.from_config(config, "moe_intermediate_size", shared_size=shared_size)
+
+
 def _family(architecture: str, feed_forward: Callable[[Config], BlockSpec], **defaults: Any) -> Family:
     return Family(
         architecture,
@@ -56,3 +62,14 @@ def _family(architecture: str, feed_forward: Callable[[Config], BlockSpec], **de
 
 
 QWEN3_5 = _family("Qwen3_5ForCausalLM", MlpSpec.from_config)
+QWEN3_5_MOE = _family(
+    "Qwen3_5MoeForCausalLM",
+    _experts,
+    hidden_size=2048,
+    num_hidden_layers=40,
+    num_key_value_heads=2,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)

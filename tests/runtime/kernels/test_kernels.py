@@ -18,6 +18,7 @@ from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.quantize import quantize
 from llmctl.runtime.kernels.sampling import penalize, sample
 from llmctl.runtime.kernels.token_scales import quantize_tokens
+from llmctl.runtime.plugins.gated_sum import GatedSum
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights import activations
@@ -72,6 +73,14 @@ def test_quantize_tokens():
 def test_swiglu(dtype, scale, limit, gelu):
     inputs = (random_tensor((3, 2 * 2500), dtype, DEVICE), (1.0, 3.0), scale, gelu)
     assert relative_error(swiglu(*inputs), plain_ops.swiglu(*inputs)) < limit
+
+
+def test_gated_sum_in_place():
+    x, y, gates = (random_tensor((3, width), F16, DEVICE) for width in (2500, 2500, 1))
+    expected = torch.empty_like(x, dtype=F32)
+    GatedSum().reference(expected, x, y, gates)
+    GatedSum().kernel(x, x, y, gates)
+    assert relative_error(x, expected) < 1e-3
 
 
 def test_quantize_rounds_and_saturates():

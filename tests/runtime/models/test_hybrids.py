@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from llmctl import load_recipe, quant
+from llmctl.bench.baseline import load_model
 from llmctl.builder import build_engine
 from llmctl.builder.plan_count import count_plans
 from llmctl.quant.modelopt_steps import simulation
@@ -23,13 +24,13 @@ from llmctl.runtime.parallel.spawn import spawn
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.tensors import open_tensors
 from tests.engine_cases import BUILD, PROMPTS, recipe_for, setup_for
-from tests.hybrid_models import tiny_hybrid
+from tests.hybrid_models import rounding_inputs_by_block, tiny_hybrid, tiny_hybrid_in_blocks
 from tests.lora_cases import PROJECTIONS, generate_with, logit_errors, peft_model, save_adapter
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
 from tests.runtime.models.test_models import assert_matches_transformers
 from tests.tiny_models import reference_greedy, reference_model
 
-KINDS = ["dense"]
+KINDS = ["dense", "moe"]
 TARGETS = [*PROJECTIONS, "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
 CPU = torch.device("cpu")
 
@@ -166,7 +167,7 @@ def test_segments_give_the_torch_back_ends_logits(name, models, tmp_path, monkey
     assert len(library.models) == count_plans(setup.checkpoint, RTX, lora=False)
 
 
-@pytest.mark.parametrize(("name", "lora"), [("dense", True), (f"{KINDS[-1]} fp8", False)])
+@pytest.mark.parametrize(("name", "lora"), [("dense", True), ("moe fp8", False)])
 def test_tensorrt_compiles_the_segments(name, lora, models, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     recipe = recipe_for(models(name), {"targets": ["sm89"], "library": RTX, "enable_lora": lora})
@@ -209,11 +210,11 @@ def test_random_weights(kind, algo, models, tmp_path):
     assert len(logits.unique(dim=0)) == len(logits)
 
 
-def test_the_costs_are_those_of_transformers_tensors(models):
-    model, config = reference_model(models("dense")), ModelConfig.from_folder(models("dense"))
-    assert config.block_parameters == sum(
-        each.numel() for each in model.model.layers.parameters() if each.dim() == 2
-    )
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_costs_are_those_of_transformers_tensors(kind, models):
+    model, config = reference_model(models(kind)), ModelConfig.from_folder(models(kind))
+    tensors = [each for name, each in model.model.layers.named_parameters() if "conv1d" not in name]
+    assert config.block_parameters == sum(each.numel() for each in tensors if each.dim() > 1)
     assert config.sequence_bytes(10, 4) == 4 * (2 * (4 * 16 * 24 + 4 * 160) + 10 * 2 * 2 * 32)
 
 
@@ -241,3 +242,27 @@ def test_awq_calibration_and_too_many_ranks_are_refused(models, tmp_path):
         quantized(models("dense"), tmp_path / "awq", "int4_awq")
     with pytest.raises(InputError, match="does not divide the 2 key heads"):
         Checkpoint.open(models("dense")).for_rank(0, 4)
+
+
+def test_an_adapter_on_the_shared_experts_gate_is_refused(models, tmp_path):
+    adapter = save_adapter(models("moe"), tmp_path / "adapter", target_modules=["shared_expert_gate"])
+    with started(models("moe")) as executor, pytest.raises(InputError, match="experts or their router"):
+        executor.adapters.get(adapter)
+
+
+def test_fp8_in_blocks_on_one_rank_and_two(tmp_path):
+    """As Qwen publishes it. The peer holds the dequantized weights, and rounds the inputs of their GEMMs."""
+    folder = tiny_hybrid_in_blocks(tmp_path / "model")
+    model, logits = load_model(Checkpoint.open(folder), torch.float32, CPU), logits_of(folder)[:7]
+    model.set_experts_implementation("eager")
+    with rounding_inputs_by_block():
+        errors = (model(torch.tensor(PROMPTS[:1])).logits[0] - logits).norm(dim=1) / logits.norm(dim=1)
+    assert errors.quantile(0.2) < 1e-4
+    assert errors.max() < 0.2
+    tokens = []
+    with closing(spawn(2)) as ranks:
+        for size, team in ((1, None), (2, ranks)):
+            recipe = recipe_for(folder, {"tensor_parallel_size": size}, backend="torch", dtype="float32")
+            with closing(build_engine(recipe, folder, tmp_path / str(size)).start(recipe, team)) as executor:
+                tokens.append(tokens_of(generate(executor, PROMPTS, max_tokens=4)))
+    assert tokens[0] == tokens[1]

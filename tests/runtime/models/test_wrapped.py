@@ -28,6 +28,7 @@ YARN |= {"llama_4_scaling_beta": 0.1, "mscale": 1.0, "mscale_all_dim": 1.0}
 UNTIED = {"tie_word_embeddings": False}  # A random Gemma whose head is its embedding repeats one token.
 TEXT_MODELS = {
     "qwen3_5": tiny_hybrid,
+    "qwen3_5_moe": functools.partial(tiny_hybrid, moe=True),
     "gemma3": lambda folder: save_tiny_model(folder, "gemma3_text", **FAMILIES["gemma3_text"], **UNTIED),
     "mistral3": lambda folder: save_tiny_model(folder, "mistral", sliding_window=None),
     "mistral3 ministral3": lambda folder: save_tiny_model(folder, "ministral3", rope_parameters=YARN),
@@ -61,7 +62,7 @@ def edited(source, folder, change):
 def test_greedy_tokens_with_and_without_an_adapter_of_the_wrapper(name, models, tmp_path):
     model = wrapper_of(models(name))
     expected = [reference_greedy(model, prompt, 8) for prompt in PROMPTS]
-    targets = r".*language_model.*\.(q_proj|down_proj|in_proj_qkv)"
+    targets = r".*language_model.*\.(q_proj|o_proj|in_proj_qkv)"
     model = get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, target_modules=targets))
     with warnings.catch_warnings(action="ignore"):
         model.save_pretrained(tmp_path, save_embedding_layers=False)
@@ -86,16 +87,21 @@ def test_names_as_in_memory_and_a_draft_head_change_nothing(name, models, tmp_pa
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_quantize_and_the_baseline_take_the_text_model(name, models, tmp_path):
     def as_published(config):
-        config["eos_token_id"], config["text_config"]["dtype"] = [3, 256], "bfloat16"
+        config["eos_token_id"], config["text_config"]["dtype"] = [256, 271], "bfloat16"
         del config["dtype"]
 
     source = edited(models(name), tmp_path / "source", as_published)
     (source / "generation_config.json").unlink()
     checkpoint, expected = quantized(source, tmp_path / "fp8"), logits_of(source)
-    assert checkpoint.config.eos_token_ids == {3, 256}
+    assert checkpoint.config.eos_token_ids == {256, 271}
     (file, stored) = checkpoint.tensors()["model.embed_tokens.weight"]
     assert load_file(file)[stored].dtype == torch.bfloat16
-    assert 0.01 < (logits_of(checkpoint.folder) - expected).norm() / expected.norm() < 0.3
+    alone = edited(
+        models(name).parent / "text", tmp_path / "alone", lambda text: text.update(dtype="bfloat16")
+    )
+    assert torch.equal(
+        logits_of(checkpoint.folder), logits_of(quantized(alone, tmp_path / "alone-fp8").folder)
+    )
     baseline = load_model(Checkpoint.open(source), torch.float32, CPU)
     torch.testing.assert_close(baseline(torch.tensor(PROMPTS[:1])).logits[0], expected[:7], atol=1e-4, rtol=0)
 
