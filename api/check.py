@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from safetensors import safe_open
 
 from llmctl import builder
-from llmctl.api import pipeline
+from llmctl.api import loss_limit, pipeline
 from llmctl.api.selection import Selection
 from llmctl.builder.weight_check import require_finite
 from llmctl.quant.settings import check_calibratable, group_size, sample_count
-from llmctl.recipes.errors import InputError
+from llmctl.recipes.errors import GateError, InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
@@ -29,7 +29,7 @@ def problems_of(selection: Selection) -> list[str]:
         builder.build_key(recipe)  # It finds the plugins' files.
         if expand_path(recipe.model).exists():  # Otherwise it is a hub name.
             _check_model(recipe)
-    except (InputError, OSError) as error:
+    except (InputError, GateError, OSError) as error:
         return [f"{selection.recipe}: {line}" for line in str(error).splitlines()]
     return []
 
@@ -40,6 +40,7 @@ def _check_model(recipe: Recipe) -> None:
     Limits.resolve(checkpoint.config, recipe.build, recipe.runtime)
     if is_final:
         builder.check_targets(recipe, algo=checkpoint.algo)
+        loss_limit.review(recipe, folder, cached=False)
     elif wanted and recipe.weights == "pretrained":
         check_calibratable(wanted, checkpoint.config)
     elif wanted and wanted.algo == "int4_awq":

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl import __version__, builder, quant
-from llmctl.api import cache, last_build, soundness
-from llmctl.quant.record import CalibrationRecord
+from llmctl.api import cache, last_build, loss_limit, soundness
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
 from llmctl.recipes.schema import Recipe
@@ -145,6 +144,8 @@ class _Source:
         pretrained = recipe.weights == "pretrained"
         folder = hub.fetch_model(recipe.model, weights=pretrained, trust_remote_code=recipe.trust_remote_code)
         final = quant.used_as_it_is(recipe, folder)
+        if final or not pretrained:
+            loss_limit.require_checkable(recipe, folder)
         return cls(folder, final, [__version__, quant.checkpoint_key(recipe, folder)])
 
 
@@ -175,14 +176,14 @@ def _engine(recipe: Recipe) -> Engine:
                 return builder.build_engine(recipe, _checkpoint(recipe, source), folder)
     logger.info("Cache hit: the engine is up to date")
     cache.mark_used(folder)
-    _review(recipe, engine.checkpoint.folder, cached=True)
+    loss_limit.review(recipe, engine.checkpoint.folder, cached=True)
     return engine
 
 
 def _checkpoint(recipe: Recipe, source: _Source) -> Path:
     if source.final:
         logger.info("Nothing to quantize: %s is used as it is", recipe.model)
-        _review(recipe, source.folder, cached=False)
+        loss_limit.review(recipe, source.folder, cached=False)
         return source.folder
     folder = cache.folder_for("checkpoint", recipe.model, source.key)
     if not (cached := soundness.is_sound_checkpoint(folder)):  # A hit needs no lock, so no writable cache.
@@ -193,23 +194,8 @@ def _checkpoint(recipe: Recipe, source: _Source) -> Path:
     if cached:
         logger.info("Cache hit: the checkpoint is up to date")
         cache.mark_used(folder)
-    _review(recipe, folder, cached=cached)
+    loss_limit.review(recipe, folder, cached=cached)
     return folder
-
-
-def _review(recipe: Recipe, checkpoint: Path, *, cached: bool) -> None:
-    """Hold a checkpoint to the recipe's limit, which is no part of the cache's key."""
-    wanted, record = recipe.quantization, CalibrationRecord.read(checkpoint)
-    if wanted and record:
-        if cached and record.fallback_from:
-            logger.warning(
-                "it was calibrated on the model's own samples, since %s could not be reached; "
-                "to try that again, empty the cache with `llmctl cache prune --all`",
-                record.fallback_from,
-            )
-        record.judge(wanted)
-    elif wanted and wanted.max_perplexity_increase is not None:
-        logger.warning("quantization.max_perplexity_increase is not checked, since nothing was calibrated")
 
 
 def _warn_if_replacing(entry: Path) -> None:

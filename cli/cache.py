@@ -11,6 +11,7 @@ import typer
 
 from llmctl.cli import options
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.host.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,9 @@ def list_entries(as_json: options.JsonOption = False) -> None:
         print(json.dumps(rows))
         return
     for entry, row in zip(entries, rows, strict=True):
-        print(f"{entry.kind:10}  {decimal(entry.size):>9}  {row['last_used']}  {row['name']}")
+        print(
+            f"{entry.kind:10}  {decimal(entry.size):>9}  {row['last_used']}  {printable(entry.folder.name)}"
+        )
     logger.info("%s in %s", decimal(sum(entry.size for entry in entries)), home())
 
 
@@ -77,7 +80,7 @@ def prune(
     for entry in chosen:
         if dry_run or cache.remove(entry):
             freed += entry.size
-            print(entry.folder)
+            print(printable(str(entry.folder)))
         else:
             logger.warning("%s is being written, and is kept", entry.folder)
     if everything and (size := sum(map(cache.size_of, cache.side_files()))):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from llmctl.cli.options import JsonOption
-from llmctl.cli.terminal import printable
+from llmctl.runtime.host.terminal import printable
 
 
 def inspect(

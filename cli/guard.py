@@ -15,8 +15,8 @@ import typer
 
 from llmctl.cli.flag_groups import ungrouped, with_parameters
 from llmctl.cli.streams import OutputLostError, stop_when_output_is_lost
-from llmctl.cli.terminal import printable
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.runtime.host.terminal import printable
 
 DebugOption = Annotated[bool, typer.Option("--debug", help="Show tracebacks and debug logs.")]
 

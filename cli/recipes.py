@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from llmctl.cli import options
-from llmctl.cli.terminal import printable
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.host.terminal import printable
 
 HELP = "List, show and check recipes."
 

@@ -11,9 +11,9 @@ from typing import Any
 from llmctl.api.handle import FailedOutput
 from llmctl.api.prompt_run import PromptRun
 from llmctl.api.prompts import Entry
-from llmctl.cli.terminal import printable
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host.progress import progress
+from llmctl.runtime.host.terminal import printable
 from llmctl.runtime.scheduler.request import RequestOutput
 
 logger = logging.getLogger(__name__)

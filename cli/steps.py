@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from llmctl.cli import options
-from llmctl.cli.terminal import printable
+from llmctl.runtime.host.terminal import printable
 
 OutputOption = Annotated[
     Path | None,

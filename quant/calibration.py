@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from llmctl.quant import modelopt_steps
 from llmctl.quant.experts import watching_experts
-from llmctl.quant.memory import is_out_of_memory, release_memory
+from llmctl.quant.memory import release_memory
 from llmctl.quant.own_samples import own_samples
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
@@ -20,7 +20,7 @@ from llmctl.quant.settings import group_size, sample_count
 from llmctl.quant.smoothing import finish_awq
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import CalibrationConfig, Recipe
-from llmctl.runtime.backends.device import default_device, require_fp8
+from llmctl.runtime.backends.device import default_device, is_out_of_memory, require_fp8
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.data.hub_sets import HubUnreachableError

@@ -7,19 +7,11 @@ from typing import TypeVar
 
 import torch
 
+from llmctl.runtime.backends.device import is_out_of_memory
+
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also if it is the cause of `error`. A CPU's allocator raises a plain RuntimeError."""
-    if error is None:
-        return False
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or is_out_of_memory(error.__cause__)
 
 
 def shrinking(size: int, work: Callable[[int], T], least: int = 1) -> T:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmctl.quant.settings import sample_count
-from llmctl.recipes.errors import GateError
+from llmctl.recipes.errors import GateError, InputError
 from llmctl.recipes.schema import QuantizationConfig
 from llmctl.runtime.host import machine
 from llmctl.runtime.host.files import read_json
@@ -41,7 +41,10 @@ class CalibrationRecord:
         values = read_json(folder / FILE, required=False)
         fields = dataclasses.fields(cls)
         if any(field.name not in values and field.default is dataclasses.MISSING for field in fields):
-            return None
+            return None  # Another program's file of that name.
+        for name in ("perplexity_before", "perplexity_after"):
+            if type(values[name]) not in (int, float) or values[name] <= 0:
+                raise InputError(f"{folder / FILE}: {name} is no positive number; quantize the model again")
         return cls(**{field.name: values[field.name] for field in fields if field.name in values})
 
     def write(self, folder: Path) -> None:

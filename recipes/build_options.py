@@ -40,7 +40,7 @@ class BuildConfig(Section):
     max_batch_size: PositiveInt = 256
     """The most sequences in flight."""
     max_num_tokens: PositiveInt = 8192
-    """The most tokens in one step."""
+    """The most tokens in one step, up to 16,777,216."""
     max_seq_len: PositiveInt | None = None
     """The longest sequence, prompt and output together. Default: the model's context length."""
     max_beam_width: PositiveInt = 1

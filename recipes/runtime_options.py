@@ -135,10 +135,15 @@ class RuntimeConfig(Section):
     @model_validator(mode="after")
     def _graph_sizes_agree(self) -> Self:
         sizes, largest = self.cuda_graph_batch_sizes, self.cuda_graph_max_batch_size
-        if sizes and largest and sorted(set(sizes)) != self._generated_graph_sizes(largest):
+        if not (sizes and largest):
+            return self
+        # No generated size is more than 64 above the last, so a huge `largest` is told without its list.
+        plausible = largest <= 64 * len(sizes)
+        if not plausible or sorted(set(sizes)) != self._generated_graph_sizes(largest):
+            listed = f" ({self._generated_graph_sizes(largest)})" if largest <= 1024 else ""
             raise ValueError(
-                f"cuda_graph_batch_sizes is not the list that cuda_graph_max_batch_size {largest} generates "
-                f"({self._generated_graph_sizes(largest)}); give only one of the two"
+                f"cuda_graph_batch_sizes is not the list that cuda_graph_max_batch_size {largest} generates"
+                f"{listed}; give only one of the two"
             )
         return self
 

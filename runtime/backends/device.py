@@ -30,6 +30,16 @@ def resolve_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
     return getattr(torch, name if name != "auto" else config.half_dtype if on_gpu else "float32")
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also if it is the cause of `error`. A CPU's allocator raises a plain RuntimeError."""
+    if error is None:
+        return False
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or is_out_of_memory(error.__cause__)
+
+
 def require_fp8(device: torch.device) -> None:
     """Refuse a GPU without FP8 arithmetic. A CPU simulates it."""
     if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):

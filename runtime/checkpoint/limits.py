@@ -8,6 +8,8 @@ from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.host.integers import cdiv
 
+MOST_TOKENS_A_STEP = 2**24
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -39,6 +41,11 @@ class Limits:
                     f"runtime.{key} is {value}, but the engine is built for at most {built[key]}; "
                     f"lower it, or rebuild with a higher build.{key}"
                 )
+        if limits["max_num_tokens"] > MOST_TOKENS_A_STEP:
+            raise InputError(
+                f"max_num_tokens is {limits['max_num_tokens']:,}, and a step can have {MOST_TOKENS_A_STEP:,} "
+                "at most; lower it, since longer prompts are split over steps anyway"
+            )
         # Every sequence of a step has at least one token in it.
         limits["max_batch_size"] = min(limits["max_batch_size"], limits["max_num_tokens"])
         return cls(**limits, tokens_per_block=build.tokens_per_block, max_beam_width=build.max_beam_width)

@@ -12,6 +12,7 @@ from llmctl.runtime.backends.device import (
     default_device,
     device_identity,
     device_name,
+    is_out_of_memory,
     require_fp8,
     resolve_dtype,
 )
@@ -21,6 +22,7 @@ from llmctl.runtime.checkpoint.cache_specs import RecurrentState
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.executor.cache_tensors import cache_dtype, cache_groups
+from llmctl.runtime.executor.capacity import check_capacity
 from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host.team import ALONE, Team
@@ -67,6 +69,7 @@ def start_runner(
     if checkpoint.algo == "fp8" or cache_dtype(setup) == FP8:
         require_fp8(device)
     _check_speculation(setup)
+    check_capacity(setup)
     for key, reason in setup.options.idle_keys(device.type == "cuda").items():
         logger.warning("runtime.%s has no effect: %s", key, reason)
     remedy = "the weights do not fit; quantize the model, or free the card"
@@ -83,7 +86,9 @@ def start_runner(
         logger.info("Memory plan%s: %s", f" of each of {team.size} ranks" if team.size > 1 else "", plan)
         remedy = "lower runtime.kv_cache_config.free_gpu_memory_fraction"
         runner.allocate(plan)
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise InputError(f"the {device_name(device)} ran out of memory: {remedy}") from error
     return runner, plan
 

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.host.team import CollectiveError, T, Team
+from llmctl.runtime.host.terminal import printable
 from llmctl.runtime.parallel.link import Kind, Link
 from llmctl.runtime.parallel.messages import Failure, pack, unpack
 
@@ -62,7 +63,7 @@ class Follower(Team):
         with self._exiting:
             try:
                 if message:
-                    print(f"error: {message}", file=sys.stderr, flush=True)
+                    print(printable(f"error: {message}"), file=sys.stderr, flush=True)
                 else:
                     time.sleep(self._linger)
             finally:

@@ -13,6 +13,7 @@ from typing import ClassVar
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.host.team import CollectiveError, T, Team
+from llmctl.runtime.host.terminal import printable
 from llmctl.runtime.parallel.link import Kind, Link
 from llmctl.runtime.parallel.messages import Failure, pack, unpack
 
@@ -97,7 +98,7 @@ class Leader(Team):
             if self._failure:
                 return False
             if theirs and self.owns_process:  # Now, since torchrun may end this process at any moment.
-                print(f"error: {error}", file=sys.stderr, flush=True)
+                print(printable(f"error: {error}"), file=sys.stderr, flush=True)
                 error.shown = True
                 self._last_resort.start()
             self._failure = error

@@ -8,6 +8,7 @@ from llmctl import GateError, InputError, builder, load_recipe, quant
 from llmctl.api import cache, pipeline
 from llmctl.quant.record import CalibrationRecord
 from llmctl.runtime.host import machine
+from tests.format_cases import tiny_gptq
 from tests.tiny_models import save_tiny_model
 
 
@@ -124,3 +125,17 @@ def test_an_engine_cannot_vouch_for_its_own_code(recipe, tmp_path):
     with pytest.raises(InputError, match="trust_remote_code"):
         pipeline.engine_for(untrusting, engine)
     assert pipeline.engine_for(load_recipe(untrusting, values={"trust_remote_code": True}), engine) is engine
+
+
+@pytest.mark.parametrize("output", [None, "out"])
+@pytest.mark.parametrize("step", [pipeline.build, pipeline.checkpoint_for])
+def test_a_loss_limit_that_nothing_was_measured_for_does_not_pass(recipe, tmp_path, step, output):
+    limit, output = "quantization.max_perplexity_increase=1e9", output and tmp_path / output
+    tiny_gptq(tmp_path / "gptq")
+    for model, cause in ("weights=random", "random weights"), (f"model={tmp_path}/gptq", "already quantized"):
+        step(recipe(model))  # A cache hit must not pass either.
+        with pytest.raises(InputError, match=f"can't be checked, since .*{cause}"):
+            step(recipe(model, limit), output=output)
+    assert not (tmp_path / "out").exists()
+    for model in ("weights=random", "weights=pretrained"):
+        assert step(recipe(model, limit, "quantization.algo=none"), output=output).folder.exists()

@@ -6,11 +6,14 @@ import os
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from llmctl.api import pipeline
 from llmctl.cli.app import app
+from llmctl.runtime.executor.runner import Runner
 
 REPORT = {"format_version": 1, "kind": "bench", "output_tokens_per_s": 100}
 ESCAPE = "\x1b]0;title\x07\x9b2J"
@@ -160,3 +163,43 @@ def test_escapes_in_names_stay_text(cli, tiny_llama, monkeypatch):
     ]:
         output = cli(line, status).output
         assert (r"\x1b" in output, set(output) & set("\x1b\x07\x9b")) == (True, set()), line
+
+
+@pytest.mark.parametrize(
+    ("key", "more"),
+    [
+        ("build.max_num_tokens", ""),
+        ("build.max_batch_size", " --set build.max_num_tokens=1000000000000"),
+        ("runtime.max_loras", ""),
+        ("runtime.kv_cache_config.host_cache_size", ""),
+        ("runtime.peft_cache_config.max_adapter_size", ""),
+        ("runtime.peft_cache_config.optimal_adapter_size", ""),
+        ("runtime.cuda_graph_max_batch_size", " --set runtime.cuda_graph_batch_sizes=[1]"),
+    ],
+)
+def test_a_limit_that_no_machine_could_meet(cli, key, more):
+    named = "max_num_tokens" if "build" in key else key.rpartition(".")[2]
+    assert named in cli(f"run -r r.yaml Hello --set {key}={10**15}{more}").stderr.splitlines()[-1]
+
+
+def test_a_step_that_exceeds_the_memory_is_refused_before_it_is_allocated(cli, monkeypatch):
+    memory = psutil.virtual_memory()._replace(total=2**27)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    assert (
+        "a step of 1,000,000 tokens" in cli("run -r r.yaml Hello --set build.max_num_tokens=1000000").stderr
+    )
+
+
+def test_a_cpu_that_runs_out_of_memory_at_the_start(cli, monkeypatch):
+    monkeypatch.setattr(Runner, "allocate", lambda self, plan: torch.empty(2**60, dtype=torch.uint8))
+    assert "ran out of memory: lower" in cli("run -r r.yaml Hello").stderr
+
+
+def test_the_cache_s_paths_stay_text(cli, monkeypatch):
+    home = Path(f"home{ESCAPE}").absolute()
+    (home / "engines" / f"{ESCAPE}-{'0' * 20}").mkdir(parents=True)
+    monkeypatch.setenv("LLMCTL_HOME", str(home))
+    for line in ("cache list", "cache prune --all"):
+        output = cli(line, 0).stdout
+        assert r"\x1b]0;title" in output
+        assert not set(output) & set("\x1b\x07\x9b")

@@ -48,6 +48,8 @@ FAULTS = {
     "LFS pointer": (lambda: WEIGHTS.write_text("version https://git-lfs.github.com/spec/v1\n"), ""),
     "NaN": (lambda: change_tensors(lambda tensors: tensors[UP].fill_(float("nan"))), ""),
     "length": (lambda: None, "--set build.max_seq_len=1000000"),
+    "tokens": (lambda: None, "--set build.max_num_tokens=1000000000000"),
+    "loss limit": (lambda: None, "--set weights=random --set quantization.max_perplexity_increase=5"),
     "ranks": (lambda: None, "--set build.tensor_parallel_size=3"),
     "groups": (lambda: None, "--set quantization.algo=int4_awq --set quantization.group_size=128"),
     "data": (

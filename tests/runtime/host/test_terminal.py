@@ -1,6 +1,6 @@
 import unicodedata
 
-from llmctl.cli.terminal import printable
+from llmctl.runtime.host.terminal import printable
 
 
 def test_control_characters_are_spelled_out():
