@@ -87,6 +87,8 @@ class _Reader:
     def entry(self, record: Record) -> Entry:
         with located(record.where):
             conversation.refuse_media({key: value for key, value in record.fields.items() if key != "type"})
+            for name in CHAT_FIELDS:
+                conversation.refuse_too_many(record.fields.get(name))
         prompt, used = self._prompt(record)
         entry = Entry(
             record.where, prompt, self._sampling(record), self._adapter(record), record.fields.get("id")

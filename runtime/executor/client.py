@@ -44,7 +44,7 @@ class Client:
 
     def __init__(self, setup: Setup, tokenizer: Tokenizer | None) -> None:
         self.tokenizer = tokenizer
-        self.adapters = AdapterLibrary(setup.checkpoint, setup.options.peft_cache)
+        self.adapters = AdapterLibrary(setup.checkpoint, setup.options.peft_cache, setup.dtype)
         self._intake, self._ids = Intake(setup, tokenizer), count()
         self._open: dict[int, _Open] = {}
         self._events: deque[dict[str, Any]] = deque(

@@ -37,7 +37,7 @@ class Requests:
         """By request, then by output. A search has only its first beam here."""
         self._searches: dict[int, BeamSearch] = {}
 
-    def add(self, order: Submit) -> None:
+    def add(self, order: Submit, *, shares_blocks: bool = True) -> None:
         """Queue a request's sequences. Raises InputError if the KV cache could never hold one."""
         sampling, options, prompt = order.sampling, self._setup.options, array("i", order.prompt_ids)
         searches, rules = sampling.beam_width > 1, LogitRules.of(sampling, len(prompt))
@@ -53,7 +53,7 @@ class Requests:
                 *(order.request_id, index, sampling, prompt, len(prompt), sampling.max_len),
                 rules=rules,
                 adapter=order.adapter,
-                root=root,
+                root=root if shares_blocks else None,
                 leader=sequences.get(0),
                 drafter=make_drafter(options.speculative_config) if drafts else None,
                 beam_group=order.request_id if searches else None,
@@ -134,7 +134,8 @@ class Requests:
     ) -> None:
         search = self._searches[request_id]
         parents, sampling = search.beams, search.beams[0].sampling
-        ids, logprobs = (np.stack(part) for part in zip(*candidates, strict=True))
+        count = parents[0].num_candidates  # A row has more if another request of its group needed more.
+        ids, logprobs = (np.stack([row[:count] for row in part]) for part in zip(*candidates, strict=True))
         tops = [each.top(sampling.top_logprobs) or None for each in candidates]
         if children := search.advance(ids, logprobs, tops, time):
             self._scheduler.branch(parents, children)
@@ -154,12 +155,28 @@ class Requests:
     def _fail(self, sequence: Sequence, logprob: float, update: Update) -> None:
         """The sampler reports NaN for logits that are not numbers, and minus infinity if no token is left."""
         forbidden = logprob == -math.inf and sequence.rules is not None and sequence.rules.forbids
-        if not sequence.finished and self.end(sequence.request_id):
+        if not forbidden and self._may_be_infected(sequence):
+            self.end(sequence.request_id)
+            order = Submit(sequence.request_id, sequence.tokens.tolist(), sequence.sampling, sequence.adapter)
+            self.add(order, shares_blocks=False)
+        elif not sequence.finished and self.end(sequence.request_id):
             update.ended.append(
                 Ended(sequence.request_id, _FORBIDDEN if forbidden else self._overflow(sequence))
             )
         if not forbidden:  # Its keys and values may be NaN too, which no other request must start from.
             self._scheduler.cache.forget()
+
+    def _may_be_infected(self, sequence: Sequence) -> bool:
+        """Whether it started from cached blocks, and its request has no result yet and so can start again.
+
+        Attention spreads one token's NaN to the tokens before it in its chunk, which others may share.
+        """
+        if sequence.finished or not sequence.cached_tokens or sequence.sampling.prompt_logprobs:
+            return False
+        outputs = self.unfinished[sequence.request_id].values()
+        return (sequence.beam_group is not None or len(outputs) == len(sequence.sampling.seeds)) and all(
+            len(each.tokens) == each.prompt_len for each in (sequence, *outputs)
+        )
 
     def _overflow(self, sequence: Sequence) -> str:
         dtype = str(self._setup.dtype).removeprefix("torch.")

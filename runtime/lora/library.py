@@ -1,9 +1,12 @@
 """The host's cache of adapters."""
 
+import os
 import threading
 from collections import OrderedDict
 from pathlib import Path
 from weakref import WeakValueDictionary
+
+import torch
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.lora_options import PeftCacheConfig
@@ -17,7 +20,8 @@ from llmctl.runtime.scheduler.request import LoRARequest
 class AdapterLibrary:
     """Reads an adapter again only if its files have changed or it was dropped. Any thread may use it."""
 
-    def __init__(self, checkpoint: Checkpoint, options: PeftCacheConfig) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: PeftCacheConfig, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._checkpoint, self._options, self._lock = checkpoint, options, threading.Lock()
         self._recent: OrderedDict[tuple, Adapter] = OrderedDict()
         self._alive: WeakValueDictionary[tuple, Adapter] = WeakValueDictionary()
@@ -47,16 +51,31 @@ class AdapterLibrary:
             self._load = 0
 
     def _fetch(self, folder: Path) -> Adapter:
+        if not os.path.isdir(folder):  # Unlike pathlib, it never raises, whatever the name.
+            raise InputError(
+                f"{folder!s:.500} is not an adapter: no such folder; give a folder that PEFT saved"
+            )
         files = [(folder / name).stat() for name in (CONFIG, WEIGHTS) if (folder / name).is_file()]
         key = (folder, *((file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files))
         if (adapter := self._alive.get(key)) is None:
-            adapter = self._alive[key] = read_adapter(PeftConfig.read(folder), self._checkpoint)
+            adapter = self._alive[key] = self._read(folder)
             self.num_reads += 1
         self._load += 0 if key in self._recent else self._size(adapter)
         self._recent[key] = adapter
         self._recent.move_to_end(key)
         while self._load > self._capacity:
             self._load -= self._size(self._recent.popitem(last=False)[1])
+        return adapter
+
+    def _read(self, folder: Path) -> Adapter:
+        """An infinite factor would spoil its whole step, whose other rows multiply it by 0."""
+        adapter = read_adapter(PeftConfig.read(folder), self._checkpoint)
+        for name, (a, b, scaling) in adapter.factors.items():
+            peaks = float(a.float().abs().max()), float(b.float().abs().max()) * abs(scaling)
+            if not all(peak <= torch.finfo(self._dtype).max for peak in peaks):
+                dtype = str(self._dtype).removeprefix("torch.")
+                remedy = "set dtype: bfloat16 or float32" if dtype == "float16" else "check its lora_alpha"
+                raise InputError(f"{folder}: the adapter's values for {name} overflow {dtype}; {remedy}")
         return adapter
 
     def _size(self, adapter: Adapter) -> int:

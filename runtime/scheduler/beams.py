@@ -45,13 +45,15 @@ class BeamSearch:
         children: list[tuple[Sequence, Sequence]] = []
         paths, self._totals = [], []
         for rank, index in enumerate(best[np.isfinite(totals[best])].tolist()):
+            if len(children) == self._width:  # The rest rank too low to finish, too.
+                break
             beam, token, total = index // ids.shape[1], int(ids.flat[index]), float(totals[index])
             parent = self.beams[beam]
             path = [*self._paths[beam], Choice(token, float(logprobs.flat[index]), time, tops[beam])]
             if token in self._sampling.stop_ids or len(parent.tokens) + 1 >= parent.max_len:
                 if rank < self._width:
                     self.finished.append(Hypothesis(total * length_factor, path))
-            elif len(children) < self._width:
+            else:
                 child = replace(parent, tokens=parent.tokens[:], keys=parent.keys[:], num_slots=1)
                 child.tokens.append(token)
                 children.append((parent, child))

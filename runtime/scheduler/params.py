@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from numbers import Integral, Real
+from operator import length_hint
 from typing import Annotated, Any, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -14,6 +15,10 @@ MAX_SAMPLES = 16_384
 MAX_TOP_LOGPROBS = 100
 MAX_LOGIT_BIAS = 10_000
 MAX_INTEGER_BITS = 1024
+MAX_TOKEN_IDS = 2**19
+"""In one field. It is twice the largest vocabularies."""
+MAX_STRINGS, MAX_CHARACTERS = 2**16, 2**20
+"""In `stop`, and in `bad_words`."""
 
 
 def _rule(expected: str, **bounds: Any) -> Any:
@@ -94,6 +99,7 @@ class SamplingParams:
             if (given := getattr(self, name)) is default:
                 continue
             try:
+                _require_within_limits(name, given)
                 value = _plain(given)
                 if isinstance(default, bool):
                     value = self._switch(name, value, default)
@@ -161,6 +167,21 @@ def _rules() -> list[tuple[str, Any, TypeAdapter, str]]:
         (each.name, each.default, TypeAdapter(hint), hint.__metadata__[0].description)
         for each, hint in zip(fields(SamplingParams), hints.values(), strict=True)
     ]
+
+
+def _require_within_limits(name: str, value: Any) -> None:
+    """Looks only at lengths, so that nothing huge is copied first."""
+    if not isinstance(value, Collection) or getattr(value, "ndim", 1) == 0:
+        return
+    items = [value] if isinstance(value, str) else value
+    if name in ("stop", "bad_words"):
+        (most_items, kind), (most, unit) = (MAX_STRINGS, "strings"), (MAX_CHARACTERS, "characters")
+    else:
+        most_items, kind = most, unit = MAX_TOKEN_IDS, "token ids"
+    if len(items) > most_items:
+        raise InputError(f"{name} holds more than {most_items:,} {kind}, the limit; give fewer")
+    if sum(length_hint(item, 1) for item in items) > most:
+        raise InputError(f"{name} holds more than {most:,} {unit} in all, the limit; give fewer")
 
 
 def _plain(value: Any) -> Any:

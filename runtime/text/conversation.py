@@ -9,6 +9,7 @@ from llmctl.recipes.errors import InputError
 
 MAX_CHARACTERS = 2**24
 """The longest prompt: about four times the text of a million tokens."""
+MAX_MESSAGES = 2**16
 
 MEDIA = frozenset(
     {"image", "images", "image_url", "input_image", "image_embeds", "image_pil", "multi_modal_data"}
@@ -23,6 +24,11 @@ def too_long() -> InputError:
     return InputError(f"the prompt has more than {MAX_CHARACTERS:,} characters, the limit; shorten it")
 
 
+def refuse_too_many(messages: Any) -> None:
+    if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
+        raise InputError(f"the conversation has more than {MAX_MESSAGES:,} messages, the limit; shorten it")
+
+
 def refuse_media(holder: Mapping[Any, Any]) -> None:
     """Raise if a prompt, a message or a part of its content is anything but text."""
     kind = holder.get("type")
@@ -35,6 +41,7 @@ def refuse_media(holder: Mapping[Any, Any]) -> None:
 
 def checked_messages(messages: Any) -> list[dict[str, Any]]:
     """A copy of the messages, less their keys that are None, which OpenAI's clients write for `not given`."""
+    refuse_too_many(messages)
     messages = plain(messages)
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(_SHAPE)
