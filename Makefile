@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RECIPE ?= fp8.yaml
 
-.PHONY: demo install test test-gpu lint wheel-check docs
+.PHONY: demo install test test-gpu test-heavy lint wheel-check docs
 
 # The main job: quantize and build a model, continue a prompt, and measure the engine.
 demo: install
@@ -19,11 +19,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 test: install
-	$(VENV)/bin/pytest -m 'not gpu' --numprocesses auto --maxprocesses 4
+	$(VENV)/bin/pytest -m 'not gpu and not heavy' --numprocesses auto --maxprocesses 4
 
 test-gpu: install
 	@$(VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU")'
 	$(VENV)/bin/pytest -m gpu
+
+# Too slow or too large for CI.
+test-heavy: install
+	$(VENV)/bin/pytest -m 'heavy and not gpu'
 
 # The last two lines fail if a tool that is given a single file can't follow its imports.
 lint:
