@@ -15,16 +15,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "large_model: downloads gigabytes, so it runs only with -m large_model"
-    )
-
-
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("large_model") and "large_model" not in config.option.markexpr:
-            item.add_marker(pytest.mark.skip(reason="runs only with -m large_model"))
+        if item.get_closest_marker("heavy") and "heavy" not in config.option.markexpr:
+            item.add_marker(pytest.mark.skip(reason="runs only with -m heavy"))
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 

@@ -58,7 +58,7 @@ def test_greedy_tokens_alone_and_batched(name, models):
     assert_matches_transformers(models(name), random_prompts([1, 150, 16, 7]), 8)
 
 
-@pytest.mark.large_model
+@pytest.mark.heavy
 def test_real_granite_matches_transformers():
     folder = fetch_model("ibm-granite/granite-3.1-1b-a400m-instruct")
     tokenizer, model = AutoTokenizer.from_pretrained(folder), reference_model(folder)
