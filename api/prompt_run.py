@@ -27,11 +27,20 @@ LOGPROB_FIELDS = ("logprobs", "prompt_logprobs", "top_logprobs")
 class RunSettings:
     """What holds for all prompts, checked before any work."""
 
-    def __init__(self, sampling: Mapping[str, Any], lora: Path | None, *, chat: bool, as_json: bool) -> None:
+    def __init__(
+        self,
+        sampling: Mapping[str, Any],
+        lora: Path | None,
+        *,
+        chat: bool,
+        as_json: bool,
+        system: str | None = None,
+    ) -> None:
         """`sampling` has fields of `SamplingParams`. Each that is not None replaces a record's own."""
         self.flags = {name: value for name, value in sampling.items() if value is not None}
         self.params = SamplingParams(**self.flags)
-        self.lora, self.chat = lora and os.path.expanduser(lora), chat
+        self.lora = lora and os.path.expanduser(lora)
+        self.chat, self.system = chat or system is not None, system
         self.unprinted = () if as_json else LOGPROB_FIELDS
         if self.lora:
             PeftConfig.read(Path(self.lora))
@@ -41,7 +50,10 @@ class RunSettings:
     def request(self, entry: Entry) -> tuple[dict[str, Any], SamplingParams, LoRARequest | None]:
         params = SamplingParams(**entry.sampling | self.flags) if entry.sampling else self.params
         folder = entry.lora or self.lora
-        return entry.prompt, params, LoRARequest(folder, 0, folder) if folder else None
+        prompt, messages = entry.prompt, entry.prompt.get("messages")
+        if self.system is not None and messages and messages[0]["role"] != "system":
+            prompt = {**prompt, "messages": [{"role": "system", "content": self.system}, *messages]}
+        return prompt, params, LoRARequest(folder, 0, folder) if folder else None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from llmctl.api import pipeline
 from llmctl.recipes.errors import InputError
@@ -23,11 +24,16 @@ class Selection:
     backend: str | None = None
     overrides: Sequence[str] | None = None
     extra_options: Path | None = None
+    max_batch_size: int | None = None
+    max_num_tokens: int | None = None
+    max_seq_len: int | None = None
+    tensor_parallel_size: int | None = None
 
-    def load(self, *, or_last_built: bool = False, check_plans: bool = True) -> tuple[Recipe, Engine | None]:
+    def load(self, *, or_last_built: bool = False, to_build: bool = False) -> tuple[Recipe, Engine | None]:
         """The recipe that the flags describe, and the engine if they name one.
 
         With `or_last_built`, naming nothing means the engine last built in this folder, else fp8.yaml.
+        With `to_build`, an engine is about to be built again, so that its plans and limits do not bind.
         """
         recipe, engine, model = self.recipe, self.engine, self.model
         refuse_empty(recipe=recipe, model=model)
@@ -40,13 +46,22 @@ class Selection:
         source: Recipe | str | None = recipe
         opened = None
         if engine:
-            source, opened = pipeline.open_engine(expand_path(engine), check_plans=check_plans)
+            source, opened = pipeline.open_engine(expand_path(engine), check_plans=not to_build)
         elif not (recipe or model):
             if not or_last_built:
                 raise InputError("say what to use, for example --recipe fp8.yaml or --model NAME_OR_DIR")
             source, opened = pipeline.last_built()
-        given = {"model": model, "backend": self.backend}
-        values = {key: value for key, value in given.items() if value is not None}
+        given = {
+            "model": model,
+            "backend": self.backend,
+            "build.tensor_parallel_size": self.tensor_parallel_size,
+        }
+        values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+        for key in ("max_batch_size", "max_num_tokens", "max_seq_len"):
+            if (limit := getattr(self, key)) and opened and not to_build:
+                values[f"runtime.{key}"] = limit
+            elif limit:
+                values |= {f"build.{key}": limit, f"runtime.{key}": None}
         overrides = self.overrides or ()
         return load_recipe(
             source, extra_options=self.extra_options, values=values, overrides=overrides

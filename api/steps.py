@@ -28,6 +28,6 @@ def quantize(selection: Selection, output: Path | None = None) -> dict[str, Any]
 
 
 def build(selection: Selection, output: Path | None = None) -> dict[str, Any]:
-    recipe, opened = selection.load(check_plans=False)
+    recipe, opened = selection.load(to_build=True)
     engine = pipeline.build(recipe, opened, expand_path(output) if output else None)
     return {"engine": str(engine.folder), "targets": engine.manifest.targets}

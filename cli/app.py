@@ -11,6 +11,7 @@ import typer
 from llmctl import __version__
 from llmctl.cli import cache, engines, measure, measure_compare, measure_eval, recipes, run, steps
 from llmctl.cli.guard import DebugOption, guarded, report_error
+from llmctl.cli.options import our_flag
 from llmctl.cli.streams import finish_stdout, protect_streams
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.parallel.leader import Leader
@@ -19,7 +20,10 @@ app = typer.Typer(
     name="llmctl",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": our_flag,
+    },
 )
 
 

@@ -13,6 +13,20 @@ if TYPE_CHECKING:
     from llmctl.runtime.engine import Engine
 
 PANEL = "Recipe"
+OTHER_NAMES = {
+    "tp-size": "tp",
+    "tensor-parallel-size": "tp",
+    "extra-llm-api-options": "extra-options",
+    "max-model-len": "max-seq-len",
+    "max-num-seqs": "max-batch-size",
+    "max-num-batched-tokens": "max-num-tokens",
+}
+"""What TensorRT-LLM and vLLM call these flags."""
+
+
+def our_flag(name: str) -> str:
+    name = name.replace("_", "-")
+    return OTHER_NAMES.get(name, name)
 
 
 def complete_recipe(incomplete: str) -> list[str]:
@@ -51,30 +65,47 @@ SetOption = Annotated[
 ExtraOptionsOption = Annotated[
     Path | None,
     typer.Option(
-        "--extra-options", metavar="FILE", help="YAML merged into `runtime`.", rich_help_panel=PANEL
+        "--extra-options",
+        metavar="FILE",
+        help="YAML of `runtime` keys, or TensorRT-LLM's options.",
+        rich_help_panel=PANEL,
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+def _limit(description: str, *names: str) -> Any:
+    return typer.Option(*names, metavar="N", min=1, help=description, rich_help_panel=PANEL)
+
+
 @dataclass(frozen=True)
-class RecipeFlags:
-    recipe: RecipeOption = None
-    engine: EngineOption = None
+class RecipeChanges:
+    """The flags that are laid over a recipe, however that is named."""
+
     model: ModelOption = None
     backend: BackendOption = None
     overrides: SetOption = None
     extra_options: ExtraOptionsOption = None
+    max_batch_size: Annotated[int | None, _limit("The most sequences in flight.")] = None
+    max_num_tokens: Annotated[int | None, _limit("The most tokens in one step.")] = None
+    max_seq_len: Annotated[int | None, _limit("The longest prompt and output together.")] = None
+    tensor_parallel_size: Annotated[int | None, _limit("Split the model among N ranks.", "--tp")] = None
 
-    def selection(self) -> "Selection":
+    def selection(self, **named: Any) -> "Selection":
         from llmctl.api.selection import Selection
 
-        return Selection(**vars(self))
+        return Selection(**vars(self), **named)
 
 
-def select_recipe(*flags: Any) -> "tuple[Recipe, Engine | None]":
-    """The recipe and the engine for flags in the order of `RecipeFlags`."""
-    return RecipeFlags(*flags).selection().load()
+@dataclass(frozen=True)
+class _RecipeOrEngine:
+    recipe: RecipeOption = None
+    engine: EngineOption = None
+
+
+@dataclass(frozen=True)
+class RecipeFlags(RecipeChanges, _RecipeOrEngine):
+    """What a command runs on."""
 
 
 def meet_ranks(recipe: "Recipe", opened: "Engine | None") -> None:

@@ -37,25 +37,19 @@ def list_recipes(as_json: options.JsonOption = False) -> None:
 
 def show(
     recipe: Annotated[str, _RECIPES],
-    model: options.ModelOption = None,
-    backend: options.BackendOption = None,
-    overrides: options.SetOption = None,
-    extra_options: options.ExtraOptionsOption = None,
+    changes: options.RecipeChanges,
     as_json: options.JsonOption = False,
 ) -> None:
     """Print a recipe with every default filled in. Redirect it to a file to start your own."""
     from llmctl.recipes.document import to_yaml
 
-    values = options.select_recipe(recipe, None, model, backend, overrides, extra_options)[0].to_dict()
+    values = changes.selection(recipe=recipe).load()[0].to_dict()
     print(json.dumps(values) if as_json else to_yaml(values).rstrip())
 
 
 def check(
     recipes: Annotated[list[str], _RECIPES],
-    model: options.ModelOption = None,
-    backend: options.BackendOption = None,
-    overrides: options.SetOption = None,
-    extra_options: options.ExtraOptionsOption = None,
+    changes: options.RecipeChanges,
     as_json: options.JsonOption = False,
 ) -> None:
     """Report what is wrong in recipes and in the local models that they name. Nothing is downloaded."""
@@ -63,8 +57,7 @@ def check(
 
     problems = []
     for recipe in recipes:
-        flags = options.RecipeFlags(recipe, None, model, backend, overrides, extra_options)
-        found = problems_of(flags.selection())
+        found = problems_of(changes.selection(recipe=recipe))
         problems += found
         if as_json:
             print(json.dumps({"recipe": recipe, "problems": found}))

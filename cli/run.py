@@ -15,12 +15,8 @@ def _sampling(flag: str, metavar: str | None, description: str) -> Any:
 
 def run(
     prompts: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Texts to continue.")] = None,
-    recipe: options.RecipeOption = None,
-    engine: options.EngineOption = None,
-    model: options.ModelOption = None,
-    backend: options.BackendOption = None,
-    overrides: options.SetOption = None,
-    extra_options: options.ExtraOptionsOption = None,
+    *,
+    source: options.RecipeFlags,
     input_file: Annotated[
         Path | None,
         typer.Option(
@@ -28,6 +24,12 @@ def run(
         ),
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Make each prompt a user's turn in a chat.")] = False,
+    system: Annotated[
+        str | None,
+        typer.Option(
+            "--system", metavar="TEXT", help="A system message for chats without one. Implies --chat."
+        ),
+    ] = None,
     max_tokens: Annotated[
         int | None, _sampling("--max-tokens", "N", "The most tokens to add. Default: 32.")
     ] = None,
@@ -138,8 +140,8 @@ def run(
         "logit_bias": dict(map(_bias, logit_bias)) if logit_bias else None,
         "bad_token_ids": list(map(_token_run, bad_token_ids)) if bad_token_ids else None,
     }
-    settings = RunSettings(sampling, lora, chat=chat, as_json=as_json)
-    chosen, opened = options.select_recipe(recipe, engine, model, backend, overrides, extra_options)
+    settings = RunSettings(sampling, lora, chat=chat, system=system, as_json=as_json)
+    chosen, opened = source.selection().load()
     options.meet_ranks(chosen, opened)
     with start_run(prompts or [], input_file, settings, chosen, opened) as started:
         print_results(started, as_json=as_json)
