@@ -8,7 +8,7 @@ from llmctl import builder
 from llmctl.api import loss_limit, pipeline
 from llmctl.api.selection import Selection
 from llmctl.builder.weight_check import require_finite
-from llmctl.quant.settings import check_calibratable, group_size, sample_count
+from llmctl.quant.settings import check_calibratable, check_quantizable, sample_count
 from llmctl.recipes.errors import GateError, InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.config import ModelConfig
@@ -43,8 +43,8 @@ def _check_model(recipe: Recipe) -> None:
         loss_limit.review(recipe, folder, cached=False)
     elif wanted and recipe.weights == "pretrained":
         check_calibratable(wanted, checkpoint.config)
-    elif wanted and wanted.algo == "int4_awq":
-        group_size(wanted, checkpoint.config)
+    elif wanted:
+        check_quantizable(wanted, checkpoint.config)
     if recipe.weights == "random":
         return
     if wanted and not is_final and wanted.calibration.dataset != "self":

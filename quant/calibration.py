@@ -16,7 +16,7 @@ from llmctl.quant.own_samples import own_samples
 from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
 from llmctl.quant.record import CalibrationRecord
 from llmctl.quant.samples import dataset_samples
-from llmctl.quant.settings import group_size, sample_count
+from llmctl.quant.settings import sample_count
 from llmctl.quant.smoothing import finish_awq
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import CalibrationConfig, Recipe
@@ -97,10 +97,14 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
             held_out, held_out_from = own_samples(model, config, tokenizer, extra, length), "self"
 
         before = model_perplexity(model, held_out)
-        logger.info("Calibrating on %d samples of %s (%s)", len(samples), dataset, device.type)
-        size = group_size(recipe.quantization, config) if algo == "int4_awq" else None
+        static = recipe.quantization.granularity == "tensor"
+        if static or recipe.quantization.kv_cache == "fp8":
+            logger.info("Calibrating on %d samples of %s (%s)", len(samples), dataset, device.type)
+        else:
+            logger.info("Inputs will be scaled by their own peaks, so no text is needed but for the check")
+            samples = []
         with watching_experts(model) as coverage:
-            modelopt_steps.measure_ranges(model, algo, recipe.quantization.kv_cache, samples, size)
+            modelopt_steps.measure_ranges(model, recipe.quantization, config, samples)
     modelopt_steps.export(model, _stored_dtype(source), folder)
     if algo == "int4_awq":
         finish_awq(source, Checkpoint.open(folder))
@@ -118,7 +122,7 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
         held_out_tokens=sum(len(sample) - 1 for sample in held_out),
         perplexity_before=before,
         perplexity_after=runtime_perplexity(Checkpoint.open(folder), held_out, device),
-        unseen_experts=coverage.unseen if algo == "fp8" else None,
+        unseen_experts=coverage.unseen if algo == "fp8" and static else None,
     ).write(folder)
 
 

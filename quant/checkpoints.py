@@ -5,15 +5,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from llmctl.quant.settings import check_calibratable, group_size, sample_count
+from llmctl.quant.exclusions import excluded_modules, own_patterns
+from llmctl.quant.settings import check_calibratable, check_quantizable, group_size, sample_count
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime.checkpoint import hub
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.fingerprint import fingerprint
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
-from llmctl.runtime.checkpoint.formats.fp8 import Fp8MethodStorage
-from llmctl.runtime.checkpoint.formats.modelopt import ALGO_NAMES
+from llmctl.runtime.checkpoint.formats.modelopt import quant_algo
+from llmctl.runtime.checkpoint.module_patterns import matcher
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.data.corpus import check_calibration_texts, local_path
 from llmctl.runtime.host import machine, staging
@@ -27,7 +28,7 @@ def used_as_it_is(recipe: Recipe, source: Path) -> bool:
     if recipe.weights == "random":
         return False
     wanted, found = recipe.quantization, Checkpoint.open(source)
-    if wanted is None or (wanted.algo, wanted.kv_cache) == (found.algo, found.kv_cache):
+    if wanted is None or _is_as_wanted(found, wanted):
         return True
     if (found.algo, found.kv_cache, found.random_seed) == ("none", "none", None):
         return False
@@ -44,6 +45,19 @@ def used_as_it_is(recipe: Recipe, source: Path) -> bool:
     return True
 
 
+def _is_as_wanted(found: Checkpoint, wanted: QuantizationConfig) -> bool:
+    """A recipe that leaves the granularity alone is content with any."""
+    if (wanted.algo, wanted.kv_cache) != (found.algo, found.kv_cache):
+        return False
+    if wanted.granularity not in ("tensor", found.storage and found.storage.granularity):
+        return False
+    excluded = matcher(own_patterns(wanted.exclude_modules, found.config))
+    names = (name.rpartition(".") for name in found.tensors()) if wanted.exclude_modules else ()
+    return not any(
+        excluded(module) for module, _, kind in names if kind.startswith(("weight_scale", "scales"))
+    )
+
+
 def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
     """All that shapes what `quantize` writes, except the device: a CPU's result also serves a GPU."""
     pretrained, wanted = recipe.weights == "pretrained", recipe.quantization
@@ -52,6 +66,8 @@ def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
         "weights": recipe.weights,
         "formats": wanted and [wanted.algo, wanted.kv_cache, wanted.group_size],
     }
+    if wanted and (wanted.granularity != "tensor" or wanted.exclude_modules):  # Older keys stay valid.
+        key["modules"] = [wanted.granularity, sorted(set(wanted.exclude_modules))]
     if not (pretrained and wanted):
         return key
     calibration = wanted.calibration.to_dict()
@@ -104,23 +120,22 @@ def _file_versions(folder: Path) -> dict[Path, tuple[int, int]]:
 
 
 def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:
-    """Random weights are in ModelOpt's format, also for the shape of another program's checkpoint.
-
-    FP8 in blocks is the exception, since ModelOpt's format has nothing that runs the same kernels.
-    """
+    """Random weights are in ModelOpt's format, also for the shape of another program's checkpoint."""
     (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0}))
     found = Checkpoint.open(source)
-    if isinstance(found.storage, Fp8MethodStorage) and found.storage.in_blocks and not wanted:
-        return
+    declared: dict[str, Any]
     if wanted:
-        algo: str = wanted.algo
-        kv_cache: str = wanted.kv_cache
-        size = group_size(wanted, found.config) if algo == "int4_awq" else None
-    elif found.storage:
-        algo, kv_cache = "fp8" if found.algo == "fp8" else "int4_awq", found.kv_cache
-        size = None if algo == "fp8" else found.storage.group_size or -1
-    else:
+        check_quantizable(wanted, found.config)
+        declared = {"quant_algo": quant_algo(wanted.algo, wanted.granularity)}
+        if wanted.algo == "int4_awq":
+            declared["group_size"] = group_size(wanted, found.config)
+        if excluded := excluded_modules(wanted.exclude_modules, found.config):
+            declared["exclude_modules"] = excluded
+    elif found.storage is None or found.storage.method == "modelopt":
         return
-    declared = {"quant_algo": ALGO_NAMES.get(algo), "kv_cache_quant_algo": ALGO_NAMES.get(kv_cache)}
-    groups = {"group_size": size} if size else {}
-    (folder / QUANT_CONFIG).write_text(json.dumps({"quantization": {**declared, **groups}}, indent=2))
+    elif found.algo.startswith("int4"):
+        declared = {"quant_algo": "W4A16_AWQ", "group_size": found.storage.group_size or -1}
+    else:
+        declared = {"quant_algo": quant_algo(found.algo, found.storage.granularity)}
+    declared["kv_cache_quant_algo"] = quant_algo((wanted or found).kv_cache, "tensor")
+    (folder / QUANT_CONFIG).write_text(json.dumps({"quantization": declared}, indent=2))

@@ -1,7 +1,6 @@
 """The calls into ModelOpt: measuring ranges, exporting, and its own simulation of an export."""
 
 import contextlib
-import copy
 import io
 import itertools
 import logging
@@ -18,7 +17,10 @@ from transformers.utils import logging as transformers_logging
 
 from llmctl.quant.experts import expert_quantizer
 from llmctl.quant.memory import shrinking
+from llmctl.quant.rules import modelopt_config
 from llmctl.recipes.errors import InputError
+from llmctl.recipes.schema import QuantizationConfig
+from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.weight_files import NAMING_KEY
 from llmctl.runtime.host.progress import progress
@@ -72,7 +74,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
 
 
 def measure_ranges(
-    model: Any, algo: str, kv_cache: str, samples: Sequence[Sequence[int]], group_size: int | None = None
+    model: Any, wanted: QuantizationConfig, config: ModelConfig, samples: Sequence[Sequence[int]]
 ) -> None:
     """Put ModelOpt's quantizers into the model, each set to the largest magnitude that it meets.
 
@@ -82,7 +84,7 @@ def measure_ranges(
 
     def run_samples(model: Any) -> None:
         run = partial(_run_passes, model, samples, next(labels, "Searching for the smoothing"))
-        if algo == "int4_awq":
+        if wanted.algo == "int4_awq":
             # ModelOpt weighs each pass alike, whatever it holds. With one sample in each, every sample
             # counts the same on any device, and no pass could be smaller.
             run(1)
@@ -92,16 +94,7 @@ def measure_ranges(
     with _quiet(), torch.no_grad():
         import modelopt.torch.quantization as mtq
 
-        preset = mtq.INT4_AWQ_CFG if algo == "int4_awq" else mtq.FP8_DEFAULT_CFG
-        rules = copy.deepcopy(preset["quant_cfg"])
-        for rule in rules:
-            if "block_sizes" in rule.get("cfg", {}):
-                rule["cfg"]["block_sizes"][-1] = group_size
-        if algo == "none":
-            rules = [{"quantizer_name": "*", "enable": False}]
-        if kv_cache == "fp8":
-            rules += mtq.FP8_KV_CFG["quant_cfg"]
-        mtq.quantize(model, {"quant_cfg": rules, "algorithm": preset["algorithm"]}, run_samples)
+        mtq.quantize(model, modelopt_config(wanted, config), run_samples)
 
 
 def _run_passes(model: Any, samples: Sequence[Sequence[int]], label: str, tokens: int) -> None:
@@ -131,16 +124,25 @@ def export(model: Any, stored_as: torch.dtype, folder: Path) -> None:
         export_hf_checkpoint(model, dtype=stored_as, export_dir=folder)
 
 
-def simulation(original: Path, quantized: Path, device: torch.device | None = None) -> Any:
+def simulation(
+    original: Path,
+    quantized: Path,
+    device: torch.device | None = None,
+    wanted: QuantizationConfig | None = None,
+) -> Any:
     """ModelOpt's own simulation of an FP8 export: the original model in float32, under the export's scales.
 
     It shares no arithmetic with llmctl's runtime, so it is what that is checked against.
+    `wanted` is needed if the export has exclusions, or another granularity than `tensor`.
     """
     checkpoint = Checkpoint.open(quantized)
     if checkpoint.algo not in ("none", "fp8"):
         raise InputError(f"{quantized} is {checkpoint.algo}; only FP8 exports can be simulated")
+    wanted = wanted or QuantizationConfig.from_dict(
+        {"algo": checkpoint.algo, "kv_cache": checkpoint.kv_cache}
+    )
     model = load_model(Checkpoint.open(original), torch.float32, device or torch.device("cpu"))
-    measure_ranges(model, checkpoint.algo, checkpoint.kv_cache, [[0, 1]])
+    measure_ranges(model, wanted, checkpoint.config, [[0, 1]])
     quantizers = {
         "weight_scale": "weight_quantizer",
         "input_scale": "input_quantizer",
@@ -153,6 +155,7 @@ def simulation(original: Path, quantized: Path, device: torch.device | None = No
             for suffix, quantizer_name in quantizers.items():
                 if quantizer is None and name.endswith(suffix):
                     quantizer = model.get_submodule(name.removesuffix(suffix) + quantizer_name)
-            if quantizer is not None:
+            # ModelOpt has found the scales of channels and blocks in the weights themselves.
+            if quantizer is not None and (wanted.granularity == "tensor" or "weight" not in name):
                 quantizer.amax = (scale.float() * FP8_MAX).reshape(quantizer.amax.shape).to(model.device)
     return model

@@ -1,5 +1,6 @@
-"""What `auto` stands for in a recipe's quantization settings."""
+"""What a recipe's quantization settings mean for a model, and whether they suit it."""
 
+from llmctl.quant.exclusions import excluded_modules, quantized_units
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig
 from llmctl.runtime.checkpoint.blocks.delta_net import DeltaNetSpec
@@ -15,20 +16,35 @@ def sample_count(wanted: QuantizationConfig, device: str) -> int:
     return AUTO_SAMPLES[device] // (4 if wanted.algo == "int4_awq" else 1)
 
 
+def check_quantizable(wanted: QuantizationConfig, model: ModelConfig) -> None:
+    """Refuses, before any work, what no checkpoint of this model can be, even with random weights."""
+    excluded_modules(wanted.exclude_modules, model)
+    if wanted.algo == "int4_awq":
+        group_size(wanted, model)
+    if wanted.granularity != "block":
+        return
+    for unit in quantized_units(wanted.exclude_modules, model):
+        if odd := [size for size in sorted(unit.depths | unit.widths) if size % 128]:
+            raise InputError(
+                f"quantization.granularity: blocks of 128 don't divide the width {odd[0]} of "
+                f"{', '.join(unit.modules)}; use granularity: channel, or list those in exclude_modules"
+            )
+
+
 def check_calibratable(wanted: QuantizationConfig, model: ModelConfig) -> None:
     """Refuses, before any work, what calibration can't write for this model."""
-    if wanted.algo != "int4_awq":
-        return
-    if any(isinstance(block, DeltaNetSpec) for block in model.block_counts):
+    if wanted.algo == "int4_awq" and any(isinstance(block, DeltaNetSpec) for block in model.block_counts):
         raise InputError("quantization.algo: int4_awq can't calibrate a model with delta nets; use algo: fp8")
-    group_size(wanted, model)
+    check_quantizable(wanted, model)
 
 
 def group_size(wanted: QuantizationConfig, model: ModelConfig) -> int:
     """ModelOpt exports only whole groups."""
     if problem := model.algo_problem("int4_awq"):
         raise InputError(f"quantization.algo: {problem}; use algo: fp8")
-    widths = sorted({gemm.depth for block in model.block_counts for gemm in block.gemms.values()})
+    widths = sorted(
+        {depth for unit in quantized_units(wanted.exclude_modules, model) for depth in unit.depths}
+    )
     fitting = [size for size in (128, 64, 32) if not any(width % size for width in widths)]
     if fitting and wanted.group_size in ("auto", *fitting):
         return fitting[0] if wanted.group_size == "auto" else wanted.group_size

@@ -44,6 +44,8 @@ def _move_into_up(export: Checkpoint) -> dict[str, torch.Tensor]:
     moved, factors, folded = {}, {}, set()
     for layer in range(config.num_layers):
         up, down = (export.parts(layer, key)[-1].name for key in ("gate_up", "down"))
+        if f"{up}.weight_scale" not in stored or f"{down}.pre_quant_scale" not in stored:
+            continue  # One of them is excluded.
         smoothing = stored.read(
             f"{down}.pre_quant_scale", (config.layers[layer].gemms["down"].depth,)
         ).float()

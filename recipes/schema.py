@@ -30,6 +30,10 @@ class QuantizationConfig(Section):
     """`fp8` narrows the decoder's weights and their inputs; `int4_awq` only the weights."""
     group_size: Literal["auto", 32, 64, 128] = "auto"
     """How many INT4 weights share a scale. `auto` is the largest that divides the model's widths."""
+    granularity: Literal["tensor", "channel", "block"] = "tensor"
+    """What shares an FP8 weight's scale. `channel` and `block` (128x128) scale inputs by their own peaks."""
+    exclude_modules: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(default_factory=list)
+    """Modules to keep in 16 bits, as names or shell patterns: `model.layers.0`, `*.down_proj`."""
     kv_cache: Literal["none", "fp8"] = "none"
     """The data type of the KV cache. `fp8` gets calibrated scales."""
     max_perplexity_increase: NonNegativeFloat | None = None
@@ -37,9 +41,13 @@ class QuantizationConfig(Section):
     calibration: CalibrationConfig = Field(default_factory=CalibrationConfig)
 
     @model_validator(mode="after")
-    def _groups_need_int4(self) -> Self:
+    def _keys_suit_the_algo(self) -> Self:
         if self.group_size != "auto" and self.algo != "int4_awq":
             raise ValueError("group_size is only for algo: int4_awq")
+        if self.granularity != "tensor" and self.algo != "fp8":
+            raise ValueError("granularity is only for algo: fp8")
+        if self.exclude_modules and self.algo == "none":
+            raise ValueError("exclude_modules has no effect with algo: none, which quantizes no module")
         return self
 
 

@@ -7,6 +7,7 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -17,14 +18,26 @@ from tests.engine_cases import PROMPTS, setup_for, tiny_checkpoint
 TWIN = "twin"
 
 
-def our_logits(folder):
+def our_logits(folder, prompts=PROMPTS):
     setup = setup_for(folder)
-    return TorchBackend(setup).forward(prompt_state(setup, PROMPTS))
+    return TorchBackend(setup).forward(prompt_state(setup, prompts))
+
+
+def plan_logits(folder, scratch, monkeypatch):
+    """From the ONNX segments, run by ONNX Runtime."""
+    setup = setup_for(folder)
+    backend, _ = pytest.importorskip("tests.tensorrt_stand_in").stand_in_backend(setup, scratch, monkeypatch)
+    return backend.forward(prompt_state(setup, PROMPTS))
+
+
+def median_error(logits, expected):
+    """Of the tokens, since now and then an FP8 input is rounded the other way."""
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
 
 
 @torch.no_grad()
-def reference_logits(model):
-    return torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS])
+def reference_logits(model, prompts=PROMPTS):
+    return torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in prompts])
 
 
 def words(codes, order=range(8)):

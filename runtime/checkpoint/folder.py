@@ -77,7 +77,7 @@ class Checkpoint:
             storage.algo if storage else "none",
             kv_cache,
             seed,
-            storage=storage,
+            storage=storage and storage.renamed(config.own_name),
             rescaling=read_rescaling(folder),
         )
 

@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.module_patterns import QUANTIZED
 from llmctl.runtime.checkpoint.weight_files import StoredTensor
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.weights.fp8 import FP8_MAX, quantize
@@ -116,11 +117,10 @@ class RandomTensors:
     WEIGHT_SCALE = 5 * STD / FP8_MAX
     ACTIVATION_SCALE = 32 / FP8_MAX
     INT4_SCALE = 3 * STD / 7
-    QUANTIZED = ("_proj", "in_proj_qkv", "in_proj_z")
-    """How the names of quantized modules end. As in published checkpoints, routers and gates are not."""
+    QUANTIZED = QUANTIZED
 
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
-        self._algo = checkpoint.algo
+        self._algo, self._storage = checkpoint.algo, checkpoint.storage
         self._tied = checkpoint.config.tied_embeddings
         draws = torch.randn(self.POOL, generator=torch.Generator().manual_seed(seed)) * self.STD
         self._plain = draws.bfloat16().to(device)
@@ -136,21 +136,24 @@ class RandomTensors:
         if name.endswith("pre_quant_scale"):  # `quantize` folds the others into what precedes them.
             return name.endswith("o_proj.pre_quant_scale")
         if name.endswith(("weight_scale", "weight_scale_inv")):
-            return name.rpartition(".")[0].endswith(self.QUANTIZED)
+            return self._is_quantized(name.rpartition(".")[0])
         return not name.startswith("lm_head") or (name == "lm_head.weight" and not self._tied)
 
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
-        pool = self._projections if name.removesuffix(".weight").endswith(self.QUANTIZED) else self._plain
+        pool = self._projections if self._is_quantized(name.removesuffix(".weight")) else self._plain
         size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
         laps = cdiv(start + size, self.POOL)
         values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)[block].contiguous()
-        if name.endswith("weight_scale_inv"):
+        if name.endswith(("weight_scale", "weight_scale_inv")) and self._algo == "fp8":
             return (values + 1).float() * self.WEIGHT_SCALE
         if name.endswith("weight_scale"):
             return (values + 1) * self.INT4_SCALE
         if name.endswith("conv1d.weight"):  # With so few taps, smaller ones would silence the layer.
             return values * (0.5 / self.STD)
         return values + 1 if name.endswith(("norm.weight", "pre_quant_scale")) else values.clone()
+
+    def _is_quantized(self, module: str) -> bool:
+        return module.endswith(QUANTIZED) and bool(self._storage and self._storage.of(module))
 
     def scale(self, name: str) -> float:
         return self.WEIGHT_SCALE if name.endswith("weight_scale") else self.ACTIVATION_SCALE

@@ -14,7 +14,12 @@ def test_inspect_says_what_an_engine_is_and_whether_it_runs_here(engine, pretend
     pretend("sm120")
     inspect(engine.folder, as_json=True)
     report = json.loads(capsys.readouterr().out)
-    assert report["quantization"] == {"method": "modelopt", "algo": "fp8", "kv_cache": "fp8"}
+    assert report["quantization"] == {
+        "method": "modelopt",
+        "algo": "fp8",
+        "granularity": "tensor",
+        "kv_cache": "fp8",
+    }
     assert (report["plans"]["count"], report["plans"]["targets"]) == (3, ["sm89"])
     assert "for sm89" in report["here"]["tensorrt"]
     assert "(sm120)" in report["here"]["tensorrt"]

@@ -1,7 +1,8 @@
 """What every format declares about how its weights are stored."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Self
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host.integers import cdiv
@@ -19,9 +20,20 @@ class Storage:
     algo: str
     group_size: int | None = None
     """How many inputs share an INT4 scale. None is all of them."""
+    granularity: str | None = field(default=None, kw_only=True)
+    """What shares the scale of an FP8 weight: its `tensor`, its `channel` or its `block`."""
 
     def describe(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value is not None}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        return {key: value for key, value in values.items() if value is not None}
+
+    def of(self, module: str) -> "Storage | None":
+        """How the config says that this projection is stored. None if it says that it is not quantized."""
+        return self
+
+    def renamed(self, own_name: Callable[[str], str | None]) -> Self:
+        """With the modules that the config names called as llmctl calls them."""
+        return self
 
     def groups(self, inputs: int) -> int:
         return cdiv(inputs, self.group_size or inputs)

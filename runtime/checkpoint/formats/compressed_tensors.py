@@ -56,7 +56,13 @@ def declare(config: dict[str, Any]) -> Storage | None:
     if is_int4:
         return layouts.pop()
     weights, inputs = schemes.pop()
-    return Fp8Storage("compressed-tensors", "fp8", per_channel=WEIGHTS[weights], per_token=INPUTS[inputs])
+    return Fp8Storage(
+        "compressed-tensors",
+        "fp8",
+        granularity=weights.split()[-1],
+        per_channel=WEIGHTS[weights],
+        per_token=INPUTS[inputs],
+    )
 
 
 def _is_supported(weights: str, inputs: str) -> bool:

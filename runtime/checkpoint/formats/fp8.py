@@ -11,8 +11,6 @@ BLOCK = [128, 128]
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8MethodStorage(Storage):
-    in_blocks: bool
-    """Otherwise a weight has one scale."""
     dynamic: bool
     """Whether inputs are scaled by their own peaks, and not by stored scales."""
 
@@ -33,4 +31,5 @@ def declare(config: dict[str, Any]) -> Storage:
                 f"quant_method fp8 with {variant} is not supported, only e4m3 weights with one scale, "
                 "or in 128x128 blocks with dynamic activations"
             )
-    return Fp8MethodStorage("fp8", "fp8", in_blocks=block is not None, dynamic=scheme == "dynamic")
+    granularity, dynamic = "block" if block else "tensor", scheme == "dynamic"
+    return Fp8MethodStorage("fp8", "fp8", granularity=granularity, dynamic=dynamic)

@@ -9,6 +9,7 @@ from llmctl.runtime.checkpoint.folder import Part
 from llmctl.runtime.checkpoint.formats.base import Storage
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.fp8_groups import GROUP
 from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from llmctl.runtime.weights.tensors import Tensors
 
@@ -73,6 +74,17 @@ def _touched(group_of: torch.Tensor) -> tuple[slice, torch.Tensor]:
 
 def read_fp8(tensors: Tensors, part: Part) -> torch.Tensor:
     return read_as(tensors, f"{part.name}.weight", part.shape, (part.rows, part.columns), FP8)
+
+
+def blocks_of(part: Part) -> tuple[slice, ...]:
+    """Which of a matrix's 128x128 blocks make up the part."""
+    for share in (part.rows, part.columns):
+        if share.start % GROUP:
+            raise InputError(
+                f"{part.name} is FP8 in blocks of {GROUP}, which a rank's share of "
+                f"{share.stop - share.start} would cut in two; lower build.tensor_parallel_size"
+            )
+    return tuple(slice(share.start // GROUP, cdiv(share.stop, GROUP)) for share in (part.rows, part.columns))
 
 
 def read_static_fp8(tensors: Tensors, part: Part) -> Fp8Linear:

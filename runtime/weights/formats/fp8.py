@@ -2,13 +2,11 @@
 
 import torch
 
-from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Part
 from llmctl.runtime.checkpoint.formats.fp8 import Fp8MethodStorage
-from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.weights.block_linear import BlockLinear
-from llmctl.runtime.weights.formats.codes import read_fp8
-from llmctl.runtime.weights.fp8_groups import GROUP, block_counts
+from llmctl.runtime.weights.formats.codes import blocks_of, read_fp8
+from llmctl.runtime.weights.fp8_groups import block_counts
 from llmctl.runtime.weights.fp8_linear import ChannelLinear, Fp8Linear
 from llmctl.runtime.weights.linear import Linear
 from llmctl.runtime.weights.tensors import Tensors
@@ -23,22 +21,11 @@ def read(storage: Fp8MethodStorage, tensors: Tensors, part: Part, dtype: torch.d
     if (name := stored("weight_scale_inv", "weight_scale")) is None:
         return None
     weight = read_fp8(tensors, part)
-    if storage.in_blocks:
-        blocks = _blocks(part, part.rows), _blocks(part, part.columns)
-        return BlockLinear(
-            part.name, weight, scales=tensors.read(name, block_counts(*part.shape), blocks).float()
-        )
+    if storage.granularity == "block":
+        scales = tensors.read(name, block_counts(*part.shape), blocks_of(part))
+        return BlockLinear(part.name, weight, scales=scales.float())
     if storage.dynamic:
         scales = weight.new_full((len(weight),), tensors.scale(name), dtype=torch.float32)
         return ChannelLinear(part.name, weight, scales=scales)
     input_scale = tensors.scale(stored("activation_scale") or f"{part.name}.input_scale")
     return Fp8Linear(part.name, weight, None, input_scale, tensors.scale(name))
-
-
-def _blocks(part: Part, share: slice) -> slice:
-    if share.start % GROUP:
-        raise InputError(
-            f"{part.name} is FP8 in blocks of {GROUP}, which a rank's share of {share.stop - share.start} "
-            "would cut in two; lower build.tensor_parallel_size"
-        )
-    return slice(share.start // GROUP, cdiv(share.stop, GROUP))
