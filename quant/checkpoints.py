@@ -120,7 +120,7 @@ def _file_versions(folder: Path) -> dict[Path, tuple[int, int]]:
 
 
 def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:
-    """Random weights are in ModelOpt's format, also for the shape of another program's checkpoint."""
+    """Random weights are in ModelOpt's format, also for another program's checkpoint, unless it is MXFP4."""
     (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0}))
     found = Checkpoint.open(source)
     declared: dict[str, Any]
@@ -131,7 +131,7 @@ def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Pat
             declared["group_size"] = group_size(wanted, found.config)
         if excluded := excluded_modules(wanted.exclude_modules, found.config):
             declared["exclude_modules"] = excluded
-    elif found.storage is None or found.storage.method == "modelopt":
+    elif found.storage is None or found.storage.method in ("modelopt", "mxfp4"):
         return
     elif found.algo.startswith("int4"):
         declared = {"quant_algo": "W4A16_AWQ", "group_size": found.storage.group_size or -1}

@@ -70,6 +70,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
         raise InputError(f"{checkpoint.folder}: the tensor {missing[0]} is missing from the checkpoint")
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = False  # The stored head overruled it, and the export must say so.
+    if config.model_type == "gpt_oss":  # ModelOpt finds its experts' inputs only in the plain loop.
+        model.set_experts_implementation("eager")
     return model.eval()
 
 

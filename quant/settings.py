@@ -3,6 +3,7 @@
 from llmctl.quant.exclusions import excluded_modules, quantized_units
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig
+from llmctl.runtime.checkpoint.blocks.clamped_experts import ClampedExpertsSpec
 from llmctl.runtime.checkpoint.blocks.delta_net import DeltaNetSpec
 from llmctl.runtime.checkpoint.config import ModelConfig
 
@@ -21,6 +22,11 @@ def check_quantizable(wanted: QuantizationConfig, model: ModelConfig) -> None:
     excluded_modules(wanted.exclude_modules, model)
     if wanted.algo == "int4_awq":
         group_size(wanted, model)
+    if wanted.granularity != "tensor" and isinstance(model.layers[0].feed_forward, ClampedExpertsSpec):
+        raise InputError(
+            f"quantization.granularity: ModelOpt can't scale gpt-oss's experts by {wanted.granularity}; "
+            "use granularity: tensor"
+        )
     if wanted.granularity != "block":
         return
     for unit in quantized_units(wanted.exclude_modules, model):

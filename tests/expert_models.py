@@ -29,6 +29,10 @@ MODELS = {
     "mixtral": ("mixtral", {"sliding_window": 40, "shard_size": "300KB"}),
     "granite": ("granite", {**GRANITE, "mlp_bias": True, "attention_bias": True}),
     "granitemoe": ("granitemoe", {**GRANITE, "num_local_experts": 6, "num_experts_per_tok": 4}),
+    "gpt_oss": (
+        "gpt_oss",
+        {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 20, "swiglu_limit": 1.5},
+    ),
 }
 WIDE = {
     "hidden_size": 256,
@@ -74,3 +78,17 @@ def tiny_fp8(folder, block=(128, 128), scheme="dynamic"):
                 tensors[name.replace(".weight", ".activation_scale")] = torch.tensor(0.05)
 
     return rewrite(tiny_experts(folder, "qwen3_moe", **WIDE), quantize, quantization_config=config.to_dict())
+
+
+def tiny_mxfp4(folder):
+    """A gpt-oss whose experts are random bytes in OpenAI's layout. Four ranks get unequal shares of them."""
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, depth, width = tensors.pop(name).shape
+            runs = experts, width, depth // 32
+            tensors[f"{name}_blocks"] = torch.randint(256, (*runs, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(120, 125, runs, dtype=torch.uint8)
+
+    tiny_experts(folder, "gpt_oss", intermediate_size=704)
+    return rewrite(folder, quantize, quantization_config={"quant_method": "mxfp4"})

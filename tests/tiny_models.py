@@ -41,9 +41,10 @@ def save_tiny_model(folder, model_type="llama", *, seed=0, shard_size="1GB", **o
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**shape, **overrides}))
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # Norms start as ones and biases as zeros, which would hide mistakes.
-                parameter += 0.2 * torch.randn_like(parameter)
+        # Norms and scales start as ones, and biases as zeros, which would hide mistakes.
+        for name, tensor in model.state_dict().items():
+            if tensor.dim() == 1 or name.endswith("bias"):
+                tensor += 0.2 * torch.randn_like(tensor)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder

@@ -1,6 +1,7 @@
 """Reading the values of a config.json."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -19,6 +20,13 @@ def size(config: Config, key: str, default: int | None = None) -> int:
     if type(value) is not int or value < 1:
         raise InputError(f"{key} must be a positive integer, not {value!r}")
     return value
+
+
+def positive(config: Config, key: str, default: float = 1.0) -> float:
+    value = config.get(key, default)
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise InputError(f"{key} must be a positive number, not {value!r}")
+    return float(value)
 
 
 def refuse(config: Config, *keys: str) -> None:

@@ -53,7 +53,8 @@ def attend_decodes(
     pairs = qkv.is_cuda and step.cache.dtype == FP8 and op.head_dim == shape["DIMS"] >= 32
     decode_attention_kernel[(count * op.num_kv_heads, splits)](
         out, qkv, step.cache, step.positions, step.blocks, step.decodes, step.workspace, splits,
-        score_scale, out_scale, op.gate_gain or None, KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
+        score_scale, out_scale, op.gate_gain or None, step.sink_logits,
+        KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
         ROWS=max(16, next_power_of_2(op.num_heads // op.num_kv_heads)),
         num_warps=tiles.warps, num_stages=tiles.stages, **shape, **_window(step),
     )  # fmt: skip
@@ -76,7 +77,7 @@ def attend_spans(
     shape = _shape(op, step)
     prefill_attention_kernel[(len(step.spans) * op.num_kv_heads,)](
         out, qkv, step.cache, step.positions, step.blocks, step.spans,
-        step.trees if len(step.trees) else None, *_scales(op, step), op.gate_gain or None,
+        step.trees if len(step.trees) else None, *_scales(op, step), op.gate_gain or None, step.sink_logits,
         ROWS=tiles.rows, KEYS=tiles.keys, CACHED_KEYS=min(tiles.keys, shape["PAGE"]),
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **shape, **_window(step),
     )  # fmt: skip

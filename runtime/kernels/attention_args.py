@@ -36,6 +36,8 @@ class AttentionState(NamedTuple):
     """Float32 scratch memory for the kernel."""
     qk_norm: torch.Tensor | None = None
     """`[2, head_dim]`, float32: the weights of the norms of queries and keys."""
+    sink_logits: torch.Tensor | None = None
+    """`[heads]`, float32: a score that joins each head's softmax, and has no value."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class AttentionParams:
     """Write the output as FP8 multiples of this."""
     gate_gain: float = 0.0
     """Each head's query is followed by a gate. The head's output is multiplied by `sigmoid(gate * this)`."""
+    learned_sinks: int = 0
+    """Whether the step has `sink_logits`."""
 
     @property
     def query_width(self) -> int:

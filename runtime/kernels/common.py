@@ -72,3 +72,9 @@ def online_softmax(scores, peak, total):
     weights = tl.exp2(scores - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
     return weights, decay, new_peak, total * decay + tl.sum(weights, axis=1)
+
+
+@triton.jit
+def softmax_of_sinks(logits, counted):
+    """The peak and the total of a running softmax that has seen each row's learned sink, where it counts."""
+    return tl.load(logits, counted, other=-1e30) * 1.4426950408889634, counted.to(tl.float32)

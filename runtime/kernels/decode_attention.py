@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from llmctl.runtime.kernels.common import await_inputs, gate_heads, narrow, online_softmax, tiles_out_of_sight
+from llmctl.runtime.kernels.common import (
+    await_inputs,
+    gate_heads,
+    narrow,
+    online_softmax,
+    softmax_of_sinks,
+    tiles_out_of_sight,
+)
 
 
 @triton.jit
@@ -25,7 +32,7 @@ def _unpack(pairs):
 @triton.jit(do_not_specialize=["splits"])
 def decode_attention_kernel(
     out, qkv, cache, positions, blocks, tables, partials, splits, score_scale, out_scale, gate_gain,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    sink_logits, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     QUERY: tl.constexpr, PAIRS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -53,6 +60,8 @@ def decode_attention_kernel(
         q = q.to(tl.float16)  # FP8 widens to float16 in one instruction, to bfloat16 in several.
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if sink_logits is not None:
+        peak, total = softmax_of_sinks(sink_logits + heads, (rows < GROUP) & (split == 0))
     acc = tl.zeros([ROWS, DIMS], tl.float32)
     even = tl.zeros([ROWS, DIMS // 2], tl.float32)
     odd = tl.zeros([ROWS, DIMS // 2], tl.float32)

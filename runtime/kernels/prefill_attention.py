@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from llmctl.runtime.kernels.common import await_inputs, gate_heads, narrow, tiles_out_of_sight
+from llmctl.runtime.kernels.common import (
+    await_inputs,
+    gate_heads,
+    narrow,
+    softmax_of_sinks,
+    tiles_out_of_sight,
+)
 
 
 @triton.jit
@@ -20,7 +26,7 @@ def _attend(q, k, v, visible, score_scale, acc, peak, total):
 
 @triton.jit
 def prefill_attention_kernel(
-    out, qkv, cache, positions, blocks, spans, trees, score_scale, out_scale, gate_gain,
+    out, qkv, cache, positions, blocks, spans, trees, score_scale, out_scale, gate_gain, sink_logits,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     QUERY: tl.constexpr, CACHED_KEYS: tl.constexpr, CHAINED: tl.constexpr,
@@ -50,6 +56,8 @@ def prefill_attention_kernel(
     q = tl.load(queries, inside, other=0.0)
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if sink_logits is not None:
+        peak, total = softmax_of_sinks(sink_logits + heads, rows < count * GROUP)
     acc = tl.zeros([ROWS, DIMS], tl.float32)
 
     keys = tl.arange(0, CACHED_KEYS)

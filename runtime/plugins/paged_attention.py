@@ -20,7 +20,8 @@ class PagedAttention(AttentionParams, LayerPlugin):
     def state(self) -> tuple[str, ...]:
         own = [f"{name}.{self.layer}" for name in ("cache", "window", "rope", "slots", "decodes", "spans")]
         norms = [f"qk_norm.{self.layer}"] if self.qk_norm_eps else []
-        return *own, "positions", "trees", "blocks", "workspace", *norms
+        sinks = [f"sink_logits.{self.layer}"] if self.learned_sinks else []
+        return *own, "positions", "trees", "blocks", "workspace", *norms, *sinks
 
     def output(self, width: int, dtype: torch.dtype) -> tuple[int, torch.dtype]:
         return self.num_heads * self.head_dim, FP8 if self.output_scale else dtype
@@ -28,10 +29,10 @@ class PagedAttention(AttentionParams, LayerPlugin):
     def kernel(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
         from llmctl.runtime.kernels.attention import paged_attention
 
-        paged_attention(self, out, x, AttentionState(*state))
+        paged_attention(self, out, x, self._step(state))
 
     def reference(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
-        step = AttentionState(*state)
+        step = self._step(state)
         q, own = self._rotate_and_cache(x, step)
 
         def write(rows: slice, result: torch.Tensor) -> None:
@@ -46,6 +47,12 @@ class PagedAttention(AttentionParams, LayerPlugin):
             if count:
                 rows = slice(first, first + count)
                 write(rows, self._attend_span(q, own, rows, chunk, table, step))
+
+    def _step(self, state: tuple[torch.Tensor, ...]) -> AttentionState:
+        step = AttentionState(*state)
+        if self.learned_sinks and not self.qk_norm_eps:  # `state` then has no place for the norms.
+            return step._replace(qk_norm=None, sink_logits=state[-1])
+        return step
 
     def _heads(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Queries with their gates, keys and values, each as float32 `[tokens, heads, width]`."""
@@ -115,6 +122,11 @@ class PagedAttention(AttentionParams, LayerPlugin):
     ) -> torch.Tensor:
         (k, v), (k_scale, v_scale) = kv.unbind(2), self.cache_scales(step.cache)
         scale = k_scale * self.head_dim**-0.5
+        if step.sink_logits is not None:  # One more key and value, both zero, whose mask is the logit.
+            k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+            mask = torch.where(visible, 0.0, -torch.inf).expand(*q.shape[:3], -1)
+            sinks = step.sink_logits.view(q.shape[1], -1, 1).expand(*q.shape[:3], 1)
+            visible = torch.cat([mask, sinks], dim=3)
         return scaled(F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True), v_scale)
 
 

@@ -109,7 +109,7 @@ class RandomTensors:
 
     Each tensor repeats one pool of draws from an offset of its own. The pool's length is prime, so
     no two rows of a matrix start at the same draw. Quantized weights are in ModelOpt's format,
-    or FP8 in blocks.
+    FP8 in blocks, or MXFP4.
     """
 
     POOL = 4_194_301
@@ -117,6 +117,8 @@ class RandomTensors:
     WEIGHT_SCALE = 5 * STD / FP8_MAX
     ACTIVATION_SCALE = 32 / FP8_MAX
     INT4_SCALE = 3 * STD / 7
+    MXFP4_EXPONENT = 120
+    """Under 2 ** (120 - 127), evenly drawn codes have about the deviation `STD`."""
     QUANTIZED = QUANTIZED
 
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
@@ -127,6 +129,8 @@ class RandomTensors:
         if self._algo == "int4_awq":
             codes = (draws / self.INT4_SCALE).round().clamp(-7, 7).to(torch.int8).view(torch.uint8)
             self._projections = (codes & 15 | codes.flip(0) << 4).to(device)
+        elif self._algo == "mxfp4":
+            self._projections = draws.view(torch.uint8)[1::4].to(device)  # From the middle of each mantissa.
         else:
             self._projections = (
                 quantize(draws, self.WEIGHT_SCALE).to(device) if self._algo == "fp8" else self._plain
@@ -135,12 +139,15 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         if name.endswith("pre_quant_scale"):  # `quantize` folds the others into what precedes them.
             return name.endswith("o_proj.pre_quant_scale")
-        if name.endswith(("weight_scale", "weight_scale_inv")):
-            return self._is_quantized(name.rpartition(".")[0])
+        if name.endswith(("weight_scale", "weight_scale_inv")):  # Stacked experts have `_` for the dot.
+            return self._is_quantized(name.rpartition("weight_scale")[0][:-1])
         return not name.startswith("lm_head") or (name == "lm_head.weight" and not self._tied)
 
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
-        pool = self._projections if self._is_quantized(name.removesuffix(".weight")) else self._plain
+        if name.endswith("_proj_scales"):
+            return self._projections.new_full(shape, self.MXFP4_EXPONENT)[block]
+        module = name.removesuffix(".weight").removesuffix("_blocks")
+        pool = self._projections if self._is_quantized(module) else self._plain
         size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
         laps = cdiv(start + size, self.POOL)
         values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)[block].contiguous()

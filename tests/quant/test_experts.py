@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins.experts import Experts
 from llmctl.runtime.weights.experts import Encoding
 from tests.engine_cases import BUILD
-from tests.expert_models import tiny_experts, tiny_fp8
+from tests.expert_models import tiny_experts, tiny_fp8, tiny_mxfp4
 from tests.quant.test_quantize import quantized
 from tests.runtime.helpers import generate, random_prompts, start
 from tests.tiny_models import byte_tokenizer, reference_model
@@ -24,7 +25,7 @@ from tests.tiny_models import byte_tokenizer, reference_model
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "granite"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "granite", "gpt_oss"])
 def test_an_export_runs_as_modelopt_simulates_it(name, tmp_path):
     source = tiny_experts(tmp_path / "model", name)
     checkpoint, texts = quantized(source, tmp_path / "out"), random_prompts([60] * 8)
@@ -68,6 +69,8 @@ def test_int4_is_refused_before_any_work(weights, tmp_path):
     [
         ("mixtral", None, Encoding.PLAIN),
         ("granitemoe", {"algo": "fp8"}, Encoding.FP8),
+        ("mxfp4", None, Encoding.MXFP4),
+        ("mxfp4", {"algo": "fp8"}, Encoding.FP8),
         ("blocks", None, Encoding.FP8_BLOCKS),
         ("blocks", {"algo": "fp8"}, Encoding.FP8),
     ],
@@ -75,7 +78,8 @@ def test_int4_is_refused_before_any_work(weights, tmp_path):
 def test_random_experts_have_the_format_asked_for_and_all_get_tokens(
     name, wanted, encoding, tmp_path, monkeypatch
 ):
-    source = tiny_fp8(tmp_path / "model") if name == "blocks" else tiny_experts(tmp_path / "model", name)
+    make = {"blocks": tiny_fp8, "mxfp4": tiny_mxfp4}.get(name, partial(tiny_experts, name=name))
+    source = make(tmp_path / "model")
     recipe = load_recipe(values={"model": source, "weights": "random", "quantization": wanted})
     checkpoint, picked, route = quant.quantize(recipe, tmp_path / "out"), set(), Experts.route
     first = next(iter(WeightReader(checkpoint, torch.float32, CPU).model().layers)).feed_forward.experts

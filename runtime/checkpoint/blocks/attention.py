@@ -9,6 +9,8 @@ from llmctl.runtime.checkpoint.cache_specs import PagedKV
 from llmctl.runtime.checkpoint.keys import Config, size
 from llmctl.runtime.checkpoint.rope import Rope
 
+SINKS = "self_attn.sinks"
+
 
 @dataclass(frozen=True)
 class AttentionSpec(MixerSpec):
@@ -27,6 +29,8 @@ class AttentionSpec(MixerSpec):
     """Multiplies the scores, on top of the usual `head_dim ** -0.5`."""
     gated: bool = False
     """Whether `q_proj` follows each head's query with a gate, whose sigmoid multiplies that head's output."""
+    learned_sinks: bool = False
+    """Whether each head has a logit that takes part in its softmax, and has no value."""
 
     @classmethod
     def from_config(cls, config: Config, **fields: Any) -> Self:
@@ -54,7 +58,8 @@ class AttentionSpec(MixerSpec):
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        return {f"self_attn.{kind}_norm.weight": (self.head_dim,) for kind in "qk" if self.qk_norm}
+        norms = {f"self_attn.{kind}_norm.weight": (self.head_dim,) for kind in "qk" if self.qk_norm}
+        return {**norms, SINKS: (self.num_heads,)} if self.learned_sinks else {**norms}
 
     @property
     def cache(self) -> PagedKV:

@@ -50,6 +50,9 @@ class MlpSpec(BlockSpec):
     def activation_width(self) -> int:
         return 4 * (self.intermediate_size + self.hidden_size)
 
+    def algo_problem(self, algo: str) -> str | None:
+        return "mxfp4 is supported only for gpt-oss's experts" if algo == "mxfp4" else None
+
     def split_problem(self, ranks: int) -> str | None:
         if self.intermediate_size % ranks:
             return f"does not divide the model's intermediate size of {self.intermediate_size}"

@@ -5,6 +5,7 @@ from dataclasses import replace
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.families.base import Family
 from llmctl.runtime.checkpoint.families.gemma3 import GEMMA3
+from llmctl.runtime.checkpoint.families.gpt_oss import GPT_OSS
 from llmctl.runtime.checkpoint.families.granite import GRANITE, GRANITE_MOE
 from llmctl.runtime.checkpoint.families.llama import LLAMA
 from llmctl.runtime.checkpoint.families.mistral import MINISTRAL, MINISTRAL3, MISTRAL
@@ -25,6 +26,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5_MOE,
     "gemma3_text": GEMMA3,
+    "gpt_oss": GPT_OSS,
     "granite": GRANITE,
     "granitemoe": GRANITE_MOE,
     "mixtral": MIXTRAL,

@@ -1,26 +1,17 @@
 """Granite and Granite-MoE: Llama's and Mixtral's layers, with four constant multipliers."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
-from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.blocks.attention import AttentionSpec
 from llmctl.runtime.checkpoint.blocks.base import LayerSpec
 from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.blocks.mlp import MlpSpec
 from llmctl.runtime.checkpoint.families.base import Family
 from llmctl.runtime.checkpoint.families.llama import DEFAULTS
-from llmctl.runtime.checkpoint.keys import FULL, Config, layer_type
+from llmctl.runtime.checkpoint.keys import FULL, Config, layer_type, positive
 
 MOE_DEFAULTS = {**DEFAULTS, "num_local_experts": 8, "num_experts_per_tok": 2}
-
-
-def _multiplier(config: Config, key: str) -> float:
-    value = config.get(key, 1.0)
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise InputError(f"{key} must be a positive number, not {value!r}")
-    return float(value)
 
 
 def _attention(config: Config, index: int) -> AttentionSpec:
@@ -28,7 +19,7 @@ def _attention(config: Config, index: int) -> AttentionSpec:
     layer_type(config, index, FULL, known=[FULL])
     bias = bool(config.get("attention_bias"))
     spec = AttentionSpec.from_config(config, qkv_bias=bias, out_bias=bias)
-    return replace(spec, query_gain=_multiplier(config, "attention_multiplier") * spec.head_dim**0.5)
+    return replace(spec, query_gain=positive(config, "attention_multiplier") * spec.head_dim**0.5)
 
 
 def _dense_layer(config: Config, index: int) -> LayerSpec:
@@ -43,9 +34,9 @@ def _experts_layer(config: Config, index: int) -> LayerSpec:
 
 def _extras(config: Config) -> dict[str, Any]:
     return {
-        "embedding_scale": _multiplier(config, "embedding_multiplier"),
-        "residual_scale": _multiplier(config, "residual_multiplier"),
-        "logit_scale": 1 / _multiplier(config, "logits_scaling"),
+        "embedding_scale": positive(config, "embedding_multiplier"),
+        "residual_scale": positive(config, "residual_multiplier"),
+        "logit_scale": 1 / positive(config, "logits_scaling"),
     }
 
 

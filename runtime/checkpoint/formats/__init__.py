@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint.formats import awq, compressed_tensors, fp8, gptq, modelopt
+from llmctl.runtime.checkpoint.formats import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from llmctl.runtime.checkpoint.formats.base import Storage
 
 FORMATS: dict[str, Callable[[dict[str, Any]], Storage | None]] = {
@@ -17,6 +17,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Storage | None]] = {
     "gptq": gptq.declare,
     "compressed-tensors": compressed_tensors.declare,
     "fp8": fp8.declare,
+    "mxfp4": mxfp4.declare,
 }
 """By `quant_method`. Each understands a quantization config, or raises an InputError naming the variant."""
 

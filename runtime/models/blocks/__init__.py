@@ -2,12 +2,14 @@
 
 from llmctl.runtime.checkpoint.blocks.attention import AttentionSpec
 from llmctl.runtime.checkpoint.blocks.base import BlockSpec
+from llmctl.runtime.checkpoint.blocks.clamped_experts import ClampedExpertsSpec
 from llmctl.runtime.checkpoint.blocks.delta_net import DeltaNetSpec
 from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.blocks.mlp import MlpSpec
 from llmctl.runtime.checkpoint.blocks.shared_expert import SharedExpertSpec
 from llmctl.runtime.models.blocks.attention import Attention
 from llmctl.runtime.models.blocks.base import Block
+from llmctl.runtime.models.blocks.clamped_experts import ClampedExperts
 from llmctl.runtime.models.blocks.delta_net import DeltaNet
 from llmctl.runtime.models.blocks.experts import MixtureOfExperts
 from llmctl.runtime.models.blocks.mlp import Mlp
@@ -18,6 +20,7 @@ BLOCKS: dict[type[BlockSpec], type[Block]] = {
     DeltaNetSpec: DeltaNet,
     MlpSpec: Mlp,
     ExpertsSpec: MixtureOfExperts,
+    ClampedExpertsSpec: ClampedExperts,
     SharedExpertSpec: SharedExpert,
 }
 """The block that runs each kind of spec."""

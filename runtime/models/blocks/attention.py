@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint.blocks.attention import AttentionSpec
+from llmctl.runtime.checkpoint.blocks.attention import SINKS, AttentionSpec
 from llmctl.runtime.checkpoint.kv_scales import find_kv_scale
 from llmctl.runtime.models.blocks.base import Mixer, RopeTables
 from llmctl.runtime.models.ops import Ops, Value
@@ -39,6 +39,7 @@ class Attention(Mixer):
             v_scale=kv_scale(reader, "v"),
             output_scale=out.input_scale or 0.0,
             gate_gain=q_gain if spec.gated else 0.0,
+            learned_sinks=int(spec.learned_sinks),
         )
         return cls(qkv, attention, out)
 
@@ -50,6 +51,10 @@ class Attention(Mixer):
         if spec.qk_norm:  # A norm would undo a gain before it, so the queries' gain goes into its weights.
             q, k = (reader.norm_weight(f"self_attn.{kind}_norm", spec.head_dim) for kind in "qk")
             constants[f"qk_norm.{reader.index}"] = torch.stack([q * spec.query_gain, k])
+        if spec.learned_sinks:
+            shape = reader.checkpoint.whole_config.layers[reader.index].mixer.tensors[SINKS]
+            own = reader.share(spec.num_heads, *shape)
+            constants[f"sink_logits.{reader.index}"] = reader.tensor(SINKS, shape, (own,)).float()
         return constants
 
     @property

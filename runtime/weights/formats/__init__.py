@@ -16,6 +16,7 @@ READERS: dict[str, Callable[[Any, Tensors, Part, torch.dtype], Linear | None]] =
     "gptq": gptq.read,
     "compressed-tensors": compressed_tensors.read,
     "fp8": fp8.read,
+    "mxfp4": lambda *_: None,  # It holds only experts, which interleaved_experts.py reads.
 }
 """By `Storage.method`. Each takes the `Storage` that its format declared, and returns the part's block of a
 projection without the bias, or None if that projection is not quantized."""

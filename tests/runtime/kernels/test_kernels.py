@@ -98,6 +98,7 @@ def test_quantize_rounds_and_saturates():
         (PagedAttention(0, 3, 1, 64, k_scale=0.5, v_scale=0.25), (0, 0), F16, FP8, 5e-3),
         (PagedAttention(0, 4, 1, 32, k_scale=0.5, output_scale=0.01), (40, 3), F32, FP8, 1e-2),
         (PagedAttention(0, 6, 2, 24, qk_norm_eps=1e-6, gate_gain=1.5), (0, 0), F32, F32, 1e-5),
+        (PagedAttention(0, 4, 2, 16, learned_sinks=1), (21, 0), F32, F32, 1e-5),
     ],
 )
 @pytest.mark.parametrize("kind", ["mixed", "decodes", "trees"])

@@ -22,13 +22,14 @@ from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.host.machine import RTX
 from llmctl.runtime.parallel.spawn import spawn
 from tests.engine_cases import BUILD, PROMPTS, recipe_for, setup_for
-from tests.expert_models import MODELS, rewrite, tiny_experts, tiny_fp8
+from tests.expert_models import MODELS, rewrite, tiny_experts, tiny_fp8, tiny_mxfp4
 from tests.lora_cases import logit_errors, save_adapter
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
 from tests.runtime.models.test_models import assert_matches_transformers
 from tests.tiny_models import reference_greedy, reference_model
 
-SPARSE = ["qwen3_moe", "mixtral", "granitemoe"]
+SPARSE = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"]
+QUANTIZED = {"fp8 blocks": tiny_fp8, "mxfp4": tiny_mxfp4}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
@@ -37,7 +38,7 @@ def models(tmp_path_factory):
     @functools.cache
     def make(name):
         folder = tmp_path_factory.mktemp(name)
-        return tiny_fp8(folder) if name == "fp8 blocks" else tiny_experts(folder, name)
+        return QUANTIZED[name](folder) if name in QUANTIZED else tiny_experts(folder, name)
 
     return make
 
@@ -53,7 +54,7 @@ def logits_of(folder):
     return TorchBackend(setup).forward(prompt_state(setup, PROMPTS))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, "mxfp4"])
 def test_greedy_tokens_alone_and_batched(name, models):
     assert_matches_transformers(models(name), random_prompts([1, 150, 16, 7]), 8)
 
@@ -95,7 +96,7 @@ def test_chunks_reuse_preemption_and_speculation_change_no_token(name, models):
         assert executor.stats.sampled_rows > 2 * 3 * 24  # Some drafts were rejected.
 
 
-@pytest.mark.parametrize("name", [*MODELS, "fp8 blocks"])
+@pytest.mark.parametrize("name", [*MODELS, *QUANTIZED])
 def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(name, models, ranks, tmp_path):
     engine = build_engine(
         recipe_for(models(name), backend="torch", dtype="float32"), models(name), tmp_path / "e"
@@ -110,7 +111,7 @@ def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(name, models
     assert 0.5 <= sizes[1] / sizes[0] < 0.55
 
 
-@pytest.mark.parametrize("name", [*MODELS, "fp8 blocks"])
+@pytest.mark.parametrize("name", [*MODELS, *QUANTIZED])
 def test_segments_give_the_torch_back_ends_logits(name, models, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     stand_in, setup = pytest.importorskip("tests.tensorrt_stand_in"), setup_for(models(name))
@@ -123,7 +124,7 @@ def test_segments_give_the_torch_back_ends_logits(name, models, tmp_path, monkey
     assert len(library.models) == count_plans(setup.checkpoint, RTX, lora=False)
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "fp8 blocks"])
+@pytest.mark.parametrize("name", ["granitemoe", "fp8 blocks", pytest.param("mxfp4", marks=pytest.mark.heavy)])
 def test_tensorrt_compiles_the_segments_around_the_experts(name, models, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     recipe = recipe_for(models(name), {"targets": ["sm89"], "library": RTX})
@@ -165,7 +166,7 @@ def test_adapters_on_experts_are_refused_by_name(stored, models, tmp_path):
         executor.adapters.get(adapter)
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", [*SPARSE, "mxfp4"])
 def test_the_baseline_is_the_model_that_transformers_loads(name, models):
     loaded = baseline.load_model(Checkpoint.open(models(name)), torch.float32, torch.device("cpu"))
     torch.testing.assert_close(
