@@ -29,11 +29,18 @@ class Changes:
     orders: list[Cancel] = field(default_factory=list)
     """For the executor: outputs that have met a stop string, which only the client can see."""
 
+    def add(self, entry: "_Open", index: int) -> None:
+        if entry.outputs is entry.request.outputs:
+            self.requests.append(entry.request)
+            self.indices.append(index)
+
 
 @dataclass(slots=True)
 class _Open:
     request: RequestOutput
     params: SamplingParams
+    outputs: list[CompletionOutput]
+    """The request's own; or, with `best_of`, those among which they are chosen at the end."""
     unfinished: int
     detokenizers: dict[int, Detokenizer] | None
     """By output, from its first token on. None if no text is wanted."""
@@ -59,6 +66,8 @@ class Client:
         self, prompt_ids: Sequence[int], params: SamplingParams, adapter: Adapter | None
     ) -> tuple[RequestOutput, Submit]:
         """The output that updates will fill, and the order to send. Raises InputError for a bad request."""
+        if params.truncate_prompt_tokens:
+            prompt_ids = prompt_ids[-params.truncate_prompt_tokens :]
         prompt = self._intake.prompt(prompt_ids)
         sampling = self._intake.sampling(params, len(prompt))
 
@@ -67,16 +76,20 @@ class Client:
 
         outputs = [
             CompletionOutput(
-                index, logprobs=kept(sampling.logprobs), top_logprobs=kept(sampling.top_logprobs)
+                index,
+                logprobs=kept(params.keeps_logprobs),
+                top_logprobs=kept(sampling.top_logprobs),
+                cumulative_logprob=0.0 if sampling.logprobs or params.beam_width > 1 else None,
             )
-            for index in range(params.n)
+            for index in range(params.num_sampled)
         ]
+        shown = outputs if len(outputs) == params.n else list(map(CompletionOutput, range(params.n)))
         request = RequestOutput(
-            next(self._ids), prompt, outputs, prompt_logprobs=kept(params.prompt_logprobs)
+            next(self._ids), prompt, shown, prompt_logprobs=kept(sampling.prompt_logprobs)
         )
-        request.prompt_top_logprobs = kept(params.prompt_logprobs and params.top_logprobs)
+        request.prompt_top_logprobs = kept(sampling.prompt_logprobs and params.top_logprobs)
         detokenizers: dict | None = {} if params.detokenize and self.tokenizer else None
-        self._open[request.request_id] = _Open(request, params, params.n, detokenizers)
+        self._open[request.request_id] = _Open(request, params, outputs, len(outputs), detokenizers)
         return request, Submit(request.request_id, prompt, sampling, adapter)
 
     def apply(self, update: Update) -> Changes:
@@ -91,10 +104,9 @@ class Client:
                 self._add_token(entry, token, changes)
         for ended in update.ended:
             if entry := self._open.get(ended.request_id):
-                for output in entry.request.outputs:
+                for output in entry.outputs:
                     if not output.finish_reason:
-                        changes.requests.append(entry.request)
-                        changes.indices.append(output.index)
+                        changes.add(entry, output.index)
                         self._finish(entry, output, "error" if ended.error else "cancelled", changes)
                 changes.ended[entry.request] = ended.error
         return changes
@@ -104,23 +116,28 @@ class Client:
         return [self._events.popleft() for _ in range(len(self._events))]
 
     def _add_token(self, entry: _Open, delta: TokenDelta, changes: Changes) -> None:
-        output, reason = entry.request.outputs[delta.index], delta.finish_reason
+        output, reason = entry.outputs[delta.index], delta.finish_reason
         if output.finish_reason:
             return
-        changes.requests.append(entry.request)
-        changes.indices.append(delta.index)
+        changes.add(entry, delta.index)
         output.token_ids.append(delta.token_id)
         output.token_times.append(delta.time)
+        if output.cumulative_logprob is not None:
+            output.cumulative_logprob += delta.logprob
         if output.logprobs is not None:
             output.logprobs.append(delta.logprob)
             if output.top_logprobs is not None:
                 output.top_logprobs.append(delta.top or {})
-        if entry.detokenizers is not None and reason != "stop":  # A stop token is no part of the text.
+        has_text = reason != "stop"
+        if not has_text and delta.token_id in (entry.params.stop_token_ids or ()):
+            output.stop_reason, has_text = delta.token_id, entry.params.include_stop_str_in_output
+        if entry.detokenizers is not None and has_text:
             detokenizer = entry.detokenizers.get(delta.index) or self._new_detokenizer(entry, delta.index)
             if detokenizer.push(delta.token_id):
                 changes.orders.append(Cancel(delta.request_id, delta.index))
                 reason = "stop"
             output.text = detokenizer.text
+        output.text_ends.append(len(output.text))
         if reason:
             self._finish(entry, output, reason, changes)
 
@@ -134,18 +151,29 @@ class Client:
             params.stop_strings,
             skip_special_tokens=params.skip_special_tokens,
             min_tokens=params.min_tokens,
+            include_stop=params.include_stop_str_in_output,
         )
         return detokenizer
 
     def _finish(self, entry: _Open, output: CompletionOutput, reason: str, changes: Changes) -> None:
         if entry.detokenizers and (detokenizer := entry.detokenizers.pop(output.index, None)):
             detokenizer.finish()
-            output.text = detokenizer.text
+            output.text, output.stop_reason = detokenizer.text, detokenizer.stop_string or output.stop_reason
         output.finish_reason = reason
         entry.unfinished -= 1
         if not entry.unfinished:
             del self._open[entry.request.request_id]
+            if entry.outputs is not entry.request.outputs:
+                _choose_best(entry, changes)
             changes.ended[entry.request] = None
+
+
+def _choose_best(entry: _Open, changes: Changes) -> None:
+    ranked = sorted(entry.outputs, key=lambda output: -(output.cumulative_logprob or 0))
+    entry.outputs = entry.request.outputs = ranked[: entry.params.n]
+    for index, output in enumerate(entry.outputs):
+        output.index = index
+        changes.add(entry, index)
 
 
 def _add_prompt(request: RequestOutput, delta: PromptDelta) -> None:

@@ -53,11 +53,14 @@ class Intake:
         seeds = self._entropy if params.seed is None else random.Random(f"{params.seed}")
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         stop_ids = self._known(params.stop_token_ids) if params.stop_token_ids else frozenset()
+        end_ids = self._eos_ids if params.end_id is None else self._known([params.end_id])
+        longest = self._limits.max_seq_len
         return Sampling(
-            max_len=min(prompt_len + params.max_tokens, self._limits.max_seq_len),
-            seeds=[seeds.getrandbits(64) for _ in range(params.n)],
+            max_len=min(prompt_len + (params.max_tokens or longest), longest),
+            open_ended=params.max_tokens is None,
+            seeds=[seeds.getrandbits(64) for _ in range(params.num_sampled)],
             temperature=params.effective_temperature,
-            top_k=params.top_k if params.top_k and params.top_k < self._vocab_size else 0,
+            top_k=params.top_k if params.top_k and 0 < params.top_k < self._vocab_size else 0,
             top_p=params.top_p or 1.0,
             min_p=params.min_p,
             beam_width=params.beam_width,
@@ -65,11 +68,11 @@ class Intake:
             penalties=penalties if params.penalizes else None,
             logit_bias=dict(params.logit_bias or {}),
             banned=self._banned(params) if params.bad_token_ids or params.bad_words else [],
-            min_tokens=min(params.min_tokens, self._limits.max_seq_len),
-            stop_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_ids,
+            min_tokens=min(params.min_tokens, longest),
+            stop_ids=stop_ids if params.ignore_eos else stop_ids | end_ids,
             cache_priority=params.cache_priority,
-            logprobs=params.logprobs or params.top_logprobs > 0,
-            prompt_logprobs=params.prompt_logprobs,
+            logprobs=params.keeps_logprobs or params.num_sampled > params.n,
+            prompt_logprobs=params.prompt_logprobs is not False,
             top_logprobs=min(params.top_logprobs, self._vocab_size),
         )
 
@@ -93,7 +96,7 @@ class Intake:
         if not params.effective_temperature and params.beam_width == 1:
             if params.min_p:
                 self._warn_once("min_p has no effect, since decoding is greedy; give a temperature to sample")
-            if params.n > 1:
+            if params.num_sampled > 1:
                 self._warn_once(
                     "all n outputs will be the same, since decoding is greedy; give a temperature"
                 )

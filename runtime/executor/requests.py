@@ -5,6 +5,7 @@ from array import array
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.executor.messages import Ended, PromptDelta, Submit, TokenDelta, Update
@@ -60,6 +61,9 @@ class Requests:
                 num_slots=sampling.beam_width,
             )
         if not self._scheduler.cache.can_ever_fit(sequences[0]):
+            if sampling.open_ended and (most := self._plan.cache_tokens // sampling.beam_width) > len(prompt):
+                shorter = replace(sampling, max_len=min(most, sampling.max_len), open_ended=False)
+                return self.add(replace(order, sampling=shorter), shares_blocks=shares_blocks)
             beams = f" in each of {sampling.beam_width} beams" if searches else ""
             raise InputError(
                 f"the request may reach {sampling.max_len} tokens{beams}, but the KV cache holds "

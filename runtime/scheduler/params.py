@@ -1,24 +1,18 @@
 """`SamplingParams`: how a request is continued. Every field is checked and converted here, once."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
-from numbers import Integral, Real
-from operator import length_hint
 from typing import Annotated, Any, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.scheduler.param_values import plain, require_within_limits
 
 MAX_SAMPLES = 16_384
 MAX_TOP_LOGPROBS = 100
 MAX_LOGIT_BIAS = 10_000
-MAX_INTEGER_BITS = 1024
-MAX_TOKEN_IDS = 2**19
-"""In one field. It is twice the largest vocabularies."""
-MAX_STRINGS, MAX_CHARACTERS = 2**16, 2**20
-"""In `stop`, and in `bad_words`."""
 
 
 def _rule(expected: str, **bounds: Any) -> Any:
@@ -27,8 +21,13 @@ def _rule(expected: str, **bounds: Any) -> Any:
 
 
 Positive = Annotated[int, _rule("a positive integer", ge=1)]
+MaybePositive = Annotated[int | None, _rule("a positive integer or None", ge=1)]
 Penalty = Annotated[float, _rule("from -10 to 10", ge=-10, le=10)]
 Switch = Annotated[bool, _rule("True or False")]
+SwitchOrCount = Annotated[
+    bool | Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)],
+    _rule(f"True, False or an integer from 0 to {MAX_TOP_LOGPROBS}"),
+]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[Text | Sequence[Text] | None, _rule("a string or a list of strings, none of them empty")]
 
@@ -37,11 +36,12 @@ Texts = Annotated[Text | Sequence[Text] | None, _rule("a string or a list of str
 class SamplingParams:
     """How one request is continued. Greedy, unless `temperature`, `top_k` or `top_p` asks for sampling."""
 
-    max_tokens: Positive = 32
+    max_tokens: MaybePositive = 32
+    """None goes on for as long as `max_seq_len` and the KV cache allow."""
     temperature: Annotated[float | None, _rule("a finite number, 0 or more", ge=0, le=1e30)] = None
     """0 is greedy. Left out, it is 1 if `top_k` or `top_p` is given, else 0."""
-    top_k: Annotated[int | None, _rule("an integer, 0 or more", ge=0)] = None
-    """Keep the k likeliest tokens, and any that tie with the last. 0 keeps all."""
+    top_k: Annotated[int | None, _rule("an integer, -1 or more", ge=-1)] = None
+    """Keep the k likeliest tokens, and any that tie with the last. 0 and -1 keep all."""
     top_p: Annotated[float | None, _rule("above 0 and at most 1", gt=0, le=1)] = None
     """Of those, keep the likeliest that together reach this probability."""
     min_p: Annotated[float, _rule("from 0 to 1", ge=0, le=1)] = 0.0
@@ -49,6 +49,10 @@ class SamplingParams:
     seed: Annotated[int | None, _rule("an integer")] = None
     n: Annotated[int, _rule(f"a positive integer, at most {MAX_SAMPLES:,}", ge=1, le=MAX_SAMPLES)] = 1
     """How many continuations."""
+    best_of: Annotated[int | None, _rule(f"an integer from n to {MAX_SAMPLES:,}", ge=1, le=MAX_SAMPLES)] = (
+        None
+    )
+    """Sample this many, and return the `n` likeliest once all have ended."""
     beam_width: Positive = 1
     """Above 1, search with this many beams and return the best `n`."""
     length_penalty: Penalty = 1.0
@@ -78,16 +82,22 @@ class SamplingParams:
     stop: Texts = None
     """End where the text first holds one of these. The text is cut before it."""
     stop_token_ids: Annotated[Sequence[int] | None, _rule("a list of integers")] = None
+    include_stop_str_in_output: Switch = False
+    """Keep the stop string, or the text of one of `stop_token_ids`, in the text."""
+    end_id: Annotated[int | None, _rule("a token id, or -1", ge=-1)] = None
+    """The end token, in place of the model's own. -1 is none."""
     ignore_eos: Switch = False
+    truncate_prompt_tokens: MaybePositive = None
+    """Keep only so many of the prompt's last tokens."""
     add_special_tokens: Switch = True
     """Let the tokenizer add its BOS token to a prompt that is text."""
     skip_special_tokens: Switch = True
     """Leave special tokens out of the output's text."""
     detokenize: Switch = True
-    logprobs: Switch = False
+    logprobs: SwitchOrCount = False
     """Record each output token's log-probability: after biases and penalties, before temperature and filters.
-    A number here, or for `prompt_logprobs`, also sets `top_logprobs`."""
-    prompt_logprobs: Switch = False
+    A number here, or for `prompt_logprobs`, also raises `top_logprobs` to it."""
+    prompt_logprobs: SwitchOrCount = False
     """Record the log-probability of each prompt token after the first."""
     top_logprobs: Annotated[
         int, _rule(f"an integer from 0 to {MAX_TOP_LOGPROBS}", ge=0, le=MAX_TOP_LOGPROBS)
@@ -99,30 +109,26 @@ class SamplingParams:
             if (given := getattr(self, name)) is default:
                 continue
             try:
-                _require_within_limits(name, given)
-                value = _plain(given)
+                require_within_limits(name, given)
+                value = plain(given)
                 if isinstance(default, bool):
-                    value = self._switch(name, value, default)
+                    value = _switch(name, value, default)
                 object.__setattr__(self, name, validator.validate_python(value, strict=True))
             except (OverflowError, RecursionError):
                 raise InputError(f"{name} must be {expected}, and what was given is far too large") from None
             except (ValidationError, TypeError):
                 raise InputError(f"{name} must be {expected}, not {given!r:.60}") from None
+        counts = [count for count in (self.logprobs, self.prompt_logprobs) if count is not True]
+        object.__setattr__(self, "top_logprobs", max([self.top_logprobs, *counts]))
         self._check_together()
 
-    def _switch(self, name: str, value: Any, default: bool) -> Any:
-        """Other engines take None for a switch that is left alone, and a count for log-probabilities."""
-        if type(value) is not int:
-            return default if value is None else value
-        if name.endswith("logprobs") and value > 0 and self.top_logprobs in (0, None):
-            object.__setattr__(self, "top_logprobs", value)
-        return bool(value) if value >= 0 else value
-
     def _check_together(self) -> None:
-        if self.min_tokens > self.max_tokens:
+        if self.max_tokens and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens is {self.min_tokens}, more than max_tokens, {self.max_tokens}")
         if self.stop_strings and not self.detokenize:
             raise InputError("stop strings are matched on the text, so they need detokenize=True")
+        if self.best_of and self.best_of < self.n:
+            raise InputError(f"n is {self.n}, but a best_of of {self.best_of} samples only that many")
         if self.beam_width == 1:
             if self.length_penalty != 1:
                 raise InputError("length_penalty ranks beams, so it needs a beam_width above 1")
@@ -131,6 +137,7 @@ class SamplingParams:
             raise InputError(f"n is {self.n}, but a beam_width of {self.beam_width} finds only that many")
         clashes = {
             "sampling": self.effective_temperature or self.min_p,
+            "best_of": self.num_sampled > self.n,
             "penalties": self.penalizes,
             "logit_bias": self.logit_bias,
             "banned words": self.bad_words or self.bad_token_ids,
@@ -139,6 +146,14 @@ class SamplingParams:
         }
         if clash := next(filter(clashes.get, clashes), None):
             raise InputError(f"a beam_width above 1 can't be combined with {clash}")
+
+    @property
+    def num_sampled(self) -> int:
+        return self.best_of or self.n
+
+    @property
+    def keeps_logprobs(self) -> bool:
+        return self.logprobs is not False or self.top_logprobs > 0
 
     @property
     def penalizes(self) -> bool:
@@ -169,41 +184,11 @@ def _rules() -> list[tuple[str, Any, TypeAdapter, str]]:
     ]
 
 
-def _require_within_limits(name: str, value: Any) -> None:
-    """Looks only at lengths, so that nothing huge is copied first."""
-    if not isinstance(value, Collection) or getattr(value, "ndim", 1) == 0:
-        return
-    items = [value] if isinstance(value, str) else value
-    if name in ("stop", "bad_words"):
-        (most_items, kind), (most, unit) = (MAX_STRINGS, "strings"), (MAX_CHARACTERS, "characters")
-    else:
-        most_items, kind = most, unit = MAX_TOKEN_IDS, "token ids"
-    if len(items) > most_items:
-        raise InputError(f"{name} holds more than {most_items:,} {kind}, the limit; give fewer")
-    if sum(length_hint(item, 1) for item in items) > most:
-        raise InputError(f"{name} holds more than {most:,} {unit} in all, the limit; give fewer")
-
-
-def _plain(value: Any) -> Any:
-    """A copy made of Python's own numbers and containers. NumPy's integers overflow, and can't be sent."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, bool | str | bytes | None):
-        return value
-    if isinstance(value, Integral):
-        if int(value).bit_length() > MAX_INTEGER_BITS:
-            raise OverflowError
-        return int(value)
-    if isinstance(value, Real):
-        return float(value)
-    if isinstance(value, Mapping):  # JSON can only write a token id as a string.
-        ids = (
-            int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value
-        )
-        return dict(zip(map(_plain, ids), map(_plain, value.values()), strict=True))
-    if isinstance(value, Collection):
-        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
-    return value
+def _switch(name: str, value: Any, default: bool) -> Any:
+    """Other engines take None for a switch that is left alone, and a count for log-probabilities."""
+    if type(value) is int and value >= 0 and not name.endswith("logprobs"):
+        return bool(value)
+    return default if value is None else value
 
 
 def _texts(value: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -37,6 +37,16 @@ class CompletionOutput:
     """When each token was ready, on the clock of `time.perf_counter`."""
     top_logprobs: list[dict[int, float]] | None = None
     """For each token, the log-probabilities of the likeliest token ids at its place, the likeliest first."""
+    stop_reason: str | int | None = None
+    """The stop string, or the one of `stop_token_ids`, that ended it."""
+    cumulative_logprob: float | None = None
+    """The sum of the tokens' log-probabilities. Known with `logprobs`, `best_of` or beams."""
+    text_ends: list[int] = field(default_factory=list, repr=False, compare=False)
+    """How long the text was after each token."""
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
 
 
 @dataclass(slots=True, eq=False)

@@ -25,6 +25,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     max_len: int
     """Of the prompt and the output together."""
+    open_ended: bool = False
+    """Lower `max_len` to what the KV cache holds, in place of refusing the request."""
     seeds: list[int]
     """One for each output."""
     temperature: float = 0.0

@@ -28,6 +28,7 @@ class Detokenizer:
         *,
         skip_special_tokens: bool = True,
         min_tokens: int = 0,
+        include_stop: bool = False,
     ) -> None:
         decode = functools.partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
         self._tokenizer, self._window = tokenizer, _Window(decode, prompt_ids)
@@ -35,7 +36,9 @@ class Detokenizer:
         self._stops = index_stops(tuple(stop))
         # The first scanner also sees the special tokens that the text leaves out.
         self._scanners = [StopScanner(self._stops) for _ in range(1 + skip_special_tokens)] if stop else []
-        self._stopped = False
+        self._include_stop = include_stop
+        self.stop_string: str | None = None
+        """The one that has been met."""
         self._pieces: list[str] = []
         self._length = 0  # Of the pieces together.
         self._held = ""
@@ -50,7 +53,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> bool:
         """Take the next token. True once a stop string has been met."""
-        if self._stopped:
+        if self.stop_string:
             return True
         self._num_tokens += 1
         new = self._window.push(token_id)
@@ -58,11 +61,11 @@ class Detokenizer:
             self._add(new)
         elif self._scanners:
             self._add_skipped(self._tokenizer.decode([token_id], skip_special_tokens=False))
-        return self._stopped
+        return bool(self.stop_string)
 
     def finish(self) -> None:
         """The sequence has ended: add what was held back."""
-        if not self._stopped:
+        if not self.stop_string:
             self._add(self._window.flush())
             self._release(self._length + len(self._held))
 
@@ -72,25 +75,25 @@ class Detokenizer:
         if self._scanners and (self._candidates() or not self._stops.first_characters.isdisjoint(new)):
             # By character, so that the stop string that ends first wins however the text was tokenized.
             for offset, character in enumerate(new, start):
-                if self._stop_at([scanner.feed(character, offset) for scanner in self._scanners]):
+                if self._stop_at([scanner.feed(character, offset) for scanner in self._scanners], offset + 1):
                     return
         self._release(min(self._candidates(), default=start + len(new)))
 
     def _add_skipped(self, spelling: str) -> None:
         end = self._length + len(self._held)
-        if not any(self._stop_at([self._scanners[0].feed(character, end)]) for character in spelling):
+        if not any(self._stop_at([self._scanners[0].feed(character, end)], end) for character in spelling):
             self._release(min(self._candidates(), default=end))
 
     def _candidates(self) -> list[int]:
         """Where stop strings may have started."""
         return [scanner.offsets[0] for scanner in self._scanners if scanner.offsets]
 
-    def _stop_at(self, matches: list[int | None]) -> bool:
-        starts = [start for start in matches if start is not None]
-        if starts and self._num_tokens > self._min_tokens:
-            self._release(min(starts))
-            self._held, self._stopped = "", True
-        return self._stopped
+    def _stop_at(self, matches: list[tuple[int, str] | None], end: int) -> bool:
+        if any(matches) and self._num_tokens > self._min_tokens:
+            start, self.stop_string = min(filter(None, matches))
+            self._release(end if self._include_stop else start)
+            self._held = ""
+        return bool(self.stop_string)
 
     def _release(self, end: int) -> None:
         if count := end - self._length:

@@ -40,12 +40,12 @@ class StopScanner:
         self.offsets: deque[int] = deque()
         """For each character of that end, where the output is cut if a stop string starts there."""
 
-    def feed(self, character: str, offset: int) -> int | None:
-        """Take the next character. If it completes a stop string, return the offset of that one's start."""
+    def feed(self, character: str, offset: int) -> tuple[int, str] | None:
+        """Take the next character. If it completes a stop string, return that one's start, and the string."""
         self._candidate += character
         self.offsets.append(offset)
         while self._candidate and not self._stops.any_starts_with(self._candidate):
             self._candidate = self._candidate[1:]
             self.offsets.popleft()
         length = self._stops.longest_ending(self._candidate)
-        return self.offsets[-length] if length else None
+        return (self.offsets[-length], self._candidate[-length:]) if length else None

@@ -95,7 +95,7 @@ def test_no_value_of_any_field_harms_a_healthy_request(llm, expected):
                 accepted.append(SamplingParams(**{"max_tokens": 3, **beside, field.name: value}))
             except InputError as error:
                 assert field.name.removeprefix("prompt_") in str(error) or "beam_width" in str(error)  # noqa: PT017
-    accepted = [params for params in accepted if params.n < 9]
+    accepted = [params for params in accepted if params.num_sampled < 9]
     outputs = llm.generate(
         [PROMPT] * 2 * len(accepted), [each for odd in accepted for each in (odd, HEALTHY)]
     )
@@ -109,7 +109,7 @@ def test_no_value_of_any_field_harms_a_healthy_request(llm, expected):
         ({"logprobs": None}, {}),
         ({"length_penalty": np.int64(1), "beam_width": 2}, {"beam_width": 2}),
         ({"max_tokens": np.int8(120)}, {"max_tokens": 120}),
-        ({"logprobs": 3}, {"logprobs": True, "top_logprobs": 3}),
+        ({"logprobs": 3}, {"logprobs": 3, "top_logprobs": 3}),
     ],
 )
 def test_other_libraries_values_mean_what_pythons_do(llm, odd, plain):

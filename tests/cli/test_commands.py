@@ -101,7 +101,14 @@ def test_run_prints_the_tokens_of_transformers_as_json_or_text(cli, greedy):
 
 def test_each_sampling_parameter_has_a_flag():
     fields = {field.name for field in dataclasses.fields(SamplingParams)}
-    assert fields - set(inspect.signature(run.run).parameters) == {"detokenize"}
+    only_in_records = {
+        "detokenize",
+        "best_of",
+        "end_id",
+        "include_stop_str_in_output",
+        "truncate_prompt_tokens",
+    }
+    assert fields - set(inspect.signature(run.run).parameters) == only_in_records
 
 
 def test_penalties_stop_ids_and_the_cache_priority_reach_the_executor(cli, monkeypatch):

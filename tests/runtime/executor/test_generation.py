@@ -138,7 +138,8 @@ def test_an_fp8_cache_rounds_a_little(executor, tiny_llama):
     "options",
     [
         {"max_tokens": 0},
-        {"max_tokens": None},
+        {"best_of": 1, "n": 2},
+        {"end_id": -2},
         {"n": 1.5},
         {"temperature": -1},
         {"temperature": float("nan")},
