@@ -95,6 +95,11 @@ class Tokenizer:
             ids = [token for token in ids if token < self._python_size]
         return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary writes it."""
+        find = self._backend.convert_ids_to_tokens if self._is_python else self._backend.id_to_token
+        return find(token_id)
+
     def chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
         """A conversation in the model's chat format, up to where the assistant speaks.
 
