@@ -6,6 +6,7 @@ import torch
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.backends.device import device_name
+from llmctl.runtime.executor.guidance import Guidance
 from llmctl.runtime.executor.messages import Cancel, Ended, Order, Submit, Update
 from llmctl.runtime.executor.requests import Drawn, Requests
 from llmctl.runtime.executor.results import Sampled
@@ -16,19 +17,21 @@ from llmctl.runtime.scheduler.sample_plan import SamplePlan, plan_edits, plan_sc
 from llmctl.runtime.scheduler.scheduler import Scheduler
 from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.scheduler.step import Step
+from llmctl.runtime.text.tokenizer import Tokenizer
 
 
 class Executor:
     """One thread runs it: it hands over orders, and calls `step` while the executor `has_work`."""
 
-    def __init__(self, runner: Runner, plan: MemoryPlan) -> None:
+    def __init__(self, runner: Runner, plan: MemoryPlan, tokenizer: Tokenizer | None = None) -> None:
         self.runner, self._setup = runner, runner.setup
         self.scheduler, self.stats = Scheduler(runner.setup.limits, runner.setup.options, plan), Stats()
         devices, name = runner.setup.num_devices, device_name(runner.setup.device)
         self.device_name, self.closed = f"{devices} x {name}" if devices > 1 else name, False
         self.observe_logits: Callable[[int, int, torch.Tensor], None] | None = None
         """For a caller in this thread: gets a request's id, a position, and the logits from there on."""
-        self._requests = Requests(runner.setup, plan, self.scheduler)
+        self.guidance = Guidance(runner.setup, tokenizer)
+        self._requests = Requests(runner.setup, plan, self.scheduler, self.guidance)
         self._in_flight: tuple[Drawn, Sampled] | None = None
 
     @property
@@ -41,12 +44,15 @@ class Executor:
         So the device has work while the host does its own, and sampling knows every earlier token.
         """
         update = Update()
+        if self.guidance.compiling:
+            idle = not (self._in_flight or self.scheduler.running or self.scheduler.waiting)
+            self._requests.queue_compiled(update, wait=idle)
         try:
             if scheduled := self.scheduler.schedule():
                 self.runner.forward(scheduled[0])
             self._collect(update)
             if scheduled:
-                self._in_flight = self._sample(*scheduled)
+                self._in_flight = self._sample(*scheduled, update)
                 if self._setup.options.disable_overlap_scheduler or self.scheduler.awaits(*scheduled):
                     self._collect(update)
         except torch.OutOfMemoryError as error:
@@ -80,6 +86,7 @@ class Executor:
         """Release the device's memory."""
         if not self.closed:
             self.closed, self._in_flight = True, None
+            self.guidance.close()
             self.runner.close()
 
     def _submit(self, order: Submit) -> None:
@@ -92,7 +99,7 @@ class Executor:
             self.scheduler.adapters.require_fit(order.adapter)
         self._requests.add(order)
 
-    def _sample(self, step: Step, sequences: list[Sequence]) -> tuple[Drawn, Sampled]:
+    def _sample(self, step: Step, sequences: list[Sequence], update: Update) -> tuple[Drawn, Sampled]:
         self.stats.count_step(step)
         if self.observe_logits and step.scored:
             chunks = self.runner.logits()[step.num_draws :].split(step.counts[step.scored].tolist())
@@ -101,8 +108,11 @@ class Executor:
                 if not sequence.finished and len(new := logits[sequence.num_scored - step.starts[row] :]):
                     self.observe_logits(sequence.request_id, sequence.num_scored, new)
         scored = plan_scores(step, sequences)
+        masked, failed = self.guidance.masks(step, sequences)
+        for request_id, error in failed.items():
+            self._requests.fail(request_id, error, update)
         edited = plan_edits(step, sequences, self._setup.checkpoint.config.vocab_size)
-        sampled = self.runner.sample(SamplePlan(edited, [rows for _, rows in scored]))
+        sampled = self.runner.sample(SamplePlan(edited, [rows for _, rows in scored], masked))
         outputs = {sequence: row for row, sequence in enumerate(sequences) if sequence.num_in_flight}
         drafts = {row: (step.drafts[row], rows) for row, rows in step.draft_rows().items()}
         return Drawn(outputs, drafts, [sequence for sequence, _ in scored]), sampled

@@ -108,7 +108,9 @@ class GpuRunner(Runner):
 
     def _rehearse(self, step: Step, *, edits: bool = False) -> None:
         self.forward(step)
-        self.sample(rehearsal(step) if edits else SamplePlan()).wait()
+        self.sample(
+            rehearsal(step, self.setup.checkpoint.config.vocab_size) if edits else SamplePlan()
+        ).wait()
 
     def _open_pool(self) -> AdapterPool:
         """Steps with adapters get graphs of their own, so that the others pay nothing for them."""

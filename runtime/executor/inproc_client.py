@@ -22,7 +22,7 @@ class InprocClient:
     """`submit` requests, then call `step` while it `has_work`."""
 
     def __init__(self, runner: Runner, memory_plan: MemoryPlan, tokenizer: Tokenizer | None = None) -> None:
-        self.executor, self.client = Executor(runner, memory_plan), Client(runner.setup, tokenizer)
+        self.executor, self.client = Executor(runner, memory_plan, tokenizer), Client(runner.setup, tokenizer)
         self.setup, self.memory_plan, self.cache_dtype = runner.setup, memory_plan, cache_dtype(runner.setup)
         self.tokenizer, self.adapters = tokenizer, self.client.adapters
         self.backend_name, self.device_name = runner.backend.name, self.executor.device_name

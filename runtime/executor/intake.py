@@ -10,9 +10,17 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.scheduler.sampling import Sampling
+from llmctl.runtime.text.guided import serialize
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+
+def end_tokens(setup: Setup, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """A fine-tuned model often names its end of turn only in its tokenizer."""
+    config, own = setup.checkpoint.config, tokenizer.eos_token_id if tokenizer else None
+    named = [*config.eos_token_ids, *(() if own is None else (own,))]
+    return frozenset(token for token in named if 0 <= token < config.vocab_size)
 
 
 class Intake:
@@ -20,9 +28,7 @@ class Intake:
         config, self._limits, self._tokenizer = setup.checkpoint.config, setup.limits, tokenizer
         self._vocab_size, self._chunked = config.vocab_size, setup.options.enable_chunked_prefill
         self._vocabulary = f"the vocabulary (0 to {config.vocab_size - 1})"
-        # A fine-tuned model often names its end of turn only in its tokenizer.
-        own = tokenizer.eos_token_id if tokenizer else None
-        self._eos_ids = self._known([*config.eos_token_ids, *(() if own is None else (own,))])
+        self._eos_ids = end_tokens(setup, tokenizer)
         self._entropy, self._warned = random.Random(), set[str]()
 
     def prompt(self, prompt_ids: Sequence[int]) -> list[int]:
@@ -50,10 +56,15 @@ class Intake:
 
     def sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
         self._check(params)
+        grammar = params.guided_decoding and serialize([params.guided_decoding.part()])
+        if grammar:
+            self._check_guided(params)
         seeds = self._entropy if params.seed is None else random.Random(f"{params.seed}")
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         stop_ids = self._known(params.stop_token_ids) if params.stop_token_ids else frozenset()
         end_ids = self._eos_ids if params.end_id is None else self._known([params.end_id])
+        if grammar:  # Its masks end an output with one of the model's own.
+            end_ids |= self._eos_ids
         longest = self._limits.max_seq_len
         return Sampling(
             max_len=min(prompt_len + (params.max_tokens or longest), longest),
@@ -68,6 +79,7 @@ class Intake:
             penalties=penalties if params.penalizes else None,
             logit_bias=dict(params.logit_bias or {}),
             banned=self._banned(params) if params.bad_token_ids or params.bad_words else [],
+            grammar=grammar,
             min_tokens=min(params.min_tokens, longest),
             stop_ids=stop_ids if params.ignore_eos else stop_ids | end_ids,
             cache_priority=params.cache_priority,
@@ -100,6 +112,19 @@ class Intake:
                 self._warn_once(
                     "all n outputs will be the same, since decoding is greedy; give a temperature"
                 )
+
+    def _check_guided(self, params: SamplingParams) -> None:
+        if params.beam_width > 1:
+            raise InputError("a beam_width above 1 can't be combined with guided decoding")
+        if params.ignore_eos:
+            raise InputError("ignore_eos can't be combined with guided decoding, which ends with its grammar")
+        if not (self._tokenizer and self._eos_ids):
+            raise InputError("guided decoding needs a tokenizer and an EOS token, and this model lacks one")
+        if self._tokenizer.is_python:
+            raise InputError(
+                "guided decoding needs a tokenizer of the `tokenizers` library, and this model's is Python "
+                "code; if it is mistral-common's, uninstall that"
+            )
 
     def _banned(self, params: SamplingParams) -> list[list[int]]:
         runs = [[run] if isinstance(run, int) else list(run) for run in params.bad_token_ids or ()]

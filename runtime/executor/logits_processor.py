@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from llmctl.runtime.executor.results import Sampled
-from llmctl.runtime.executor.sampler import penalize, sample
+from llmctl.runtime.executor.sampler import mask, penalize, sample
 from llmctl.runtime.scheduler.sample_plan import MAX_COUNT, Counts, EditedRows, SamplePlan, ScoredRows
 
 
@@ -25,6 +25,8 @@ class LogitsProcessor:
         finish: Callable[[], Callable[[], float]],
     ) -> Sampled:
         """Fill `draws` from the first rows of `logits`. `finish` is called last, and gives the `wait`."""
+        if plan.masked:
+            mask(logits, self._to_device(plan.masked.rows), self._to_device(plan.masked.masks))
         draws.copy_(sample(logits[: len(draws)], settings))
         candidates = []
         for edited in plan.edited:

@@ -1,7 +1,7 @@
 """All that passes between a client and the executor: orders one way, updates the other.
 
-They hold token ids and numbers, never text or shared objects, and `wire` turns each into bytes. So the
-executor may as well run in another process.
+They hold token ids, numbers and grammars, never shared objects, and `wire` turns each into bytes. So
+the executor may as well run in another process.
 """
 
 from typing import Any

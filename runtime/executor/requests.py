@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.executor.guidance import Guidance
 from llmctl.runtime.executor.messages import Ended, PromptDelta, Submit, TokenDelta, Update
 from llmctl.runtime.executor.results import Candidates, Results
 from llmctl.runtime.models.setup import Setup
@@ -32,8 +33,8 @@ class Drawn:
 
 
 class Requests:
-    def __init__(self, setup: Setup, plan: MemoryPlan, scheduler: Scheduler) -> None:
-        self._setup, self._plan, self._scheduler = setup, plan, scheduler
+    def __init__(self, setup: Setup, plan: MemoryPlan, scheduler: Scheduler, guidance: Guidance) -> None:
+        self._setup, self._plan, self._scheduler, self._guidance = setup, plan, scheduler, guidance
         self.unfinished: dict[int, dict[int, Sequence]] = {}
         """By request, then by output. A search has only its first beam here."""
         self._searches: dict[int, BeamSearch] = {}
@@ -70,17 +71,35 @@ class Requests:
                 f"{self._plan.capacity} (bound by {self._plan.bound}); lower its max_tokens, "
                 "or allow a larger KV cache"
             )
-        for sequence in sequences.values():
-            self._scheduler.add(sequence)
+        if sampling.grammar:
+            self._guidance.start(order.request_id, sampling.grammar)
+        else:
+            for sequence in sequences.values():
+                self._scheduler.add(sequence)
         self.unfinished[order.request_id] = sequences
         if searches:
             self._searches[order.request_id] = BeamSearch(sequences[0])
+
+    def queue_compiled(self, update: Update, *, wait: bool) -> None:
+        """Queue the requests whose grammar is ready, and fail those whose grammar is refused."""
+        for request_id, grammar in self._guidance.compiled(wait=wait):
+            if isinstance(grammar, str):
+                self.fail(request_id, grammar, update)
+                continue
+            for sequence in self.unfinished.get(request_id, {}).values():
+                sequence.grammar = grammar
+                self._scheduler.add(sequence)
+
+    def fail(self, request_id: int, error: str, update: Update) -> None:
+        if self.end(request_id):
+            update.ended.append(Ended(request_id, error))
 
     def end(self, request_id: int) -> bool:
         """Stop all of a request's sequences. False if it has ended already."""
         sequences, search = self.unfinished.pop(request_id, {}), self._searches.pop(request_id, None)
         for sequence in search.beams if search else sequences.values():
             self._scheduler.finish(sequence)
+        self._guidance.drop(request_id)
         return bool(sequences)
 
     def end_output(self, request_id: int, index: int) -> None:
@@ -88,7 +107,7 @@ class Requests:
         if sequence := sequences.pop(index, None):
             self._scheduler.finish(sequence)
             if not sequences:
-                del self.unfinished[request_id]
+                self.end(request_id)
 
     def advance(self, drawn: Drawn, results: Results, update: Update) -> None:
         """Give each sequence its tokens. One that ended after the step was launched drops the surplus."""
@@ -158,15 +177,16 @@ class Requests:
 
     def _fail(self, sequence: Sequence, logprob: float, update: Update) -> None:
         """The sampler reports NaN for logits that are not numbers, and minus infinity if no token is left."""
-        forbidden = logprob == -math.inf and sequence.rules is not None and sequence.rules.forbids
+        forbidden = logprob == -math.inf and bool(
+            sequence.grammar or (sequence.rules and sequence.rules.forbids)
+        )
         if not forbidden and self._may_be_infected(sequence):
             self.end(sequence.request_id)
             order = Submit(sequence.request_id, sequence.tokens.tolist(), sequence.sampling, sequence.adapter)
             self.add(order, shares_blocks=False)
-        elif not sequence.finished and self.end(sequence.request_id):
-            update.ended.append(
-                Ended(sequence.request_id, _FORBIDDEN if forbidden else self._overflow(sequence))
-            )
+        elif not sequence.finished:
+            why = _FORBIDDEN.format(" that the grammar allows" if sequence.grammar else "")
+            self.fail(sequence.request_id, why if forbidden else self._overflow(sequence), update)
         if not forbidden:  # Its keys and values may be NaN too, which no other request must start from.
             self._scheduler.cache.forget()
 
@@ -193,7 +213,7 @@ class Requests:
         return f"the logits are NaN or infinite in {dtype}; {damaged} is probably damaged, so get it again"
 
 
-_FORBIDDEN = "every token is forbidden; ban fewer tokens, name fewer stop tokens, or lower min_tokens"
+_FORBIDDEN = "every token{} is forbidden; ban fewer tokens, name fewer stop tokens, or lower min_tokens"
 
 
 def _verify(sequence: Sequence, row: int, tokens: list[int], draft: Draft, rows: range) -> list[int]:

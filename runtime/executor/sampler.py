@@ -36,6 +36,20 @@ def penalize(
     return penalize_reference(scores, counts, slots, penalties)
 
 
+def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+    """In these `rows`, set the logits to minus infinity in place where their `masks` have no bit set."""
+    if logits.is_cuda:
+        from llmctl.runtime.kernels import sampling
+
+        return sampling.mask(logits, rows, masks)
+    return mask_reference(logits, rows, masks)
+
+
+def mask_reference(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+    allowed = np.unpackbits(masks.cpu().numpy().view(np.uint8), 1, logits.shape[1], "little")
+    logits[rows] = logits[rows].where(torch.from_numpy(allowed).bool().to(logits.device), -math.inf)
+
+
 def sample_reference(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     peaks, tokens = logits.max(dim=1)
     sound = peaks.isfinite()

@@ -1,4 +1,4 @@
-"""Greedy choice, temperature, top-k, top-p and min-p in one kernel, with no sort; and the penalties."""
+"""Greedy choice, temperature, top-k, top-p and min-p in one kernel, with no sort; penalties; and masks."""
 
 import torch
 import triton
@@ -124,6 +124,16 @@ def penalize_kernel(scores, counts, slots, penalties, VOCAB: tl.constexpr, BLOCK
     tl.store(scores + row * VOCAB + ids, x, uses != 0)
 
 
+@triton.jit(do_not_specialize=["width"])
+def mask_kernel(logits, rows, masks, width, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Rewrites whole blocks, since stores that skip single tokens could not be vectorized."""
+    index, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(masks + index * width + ids // 32, ids < VOCAB, other=0)
+    row = logits + tl.load(rows + index) * VOCAB + ids
+    x = tl.load(row, ids < VOCAB)
+    tl.store(row, tl.where((words >> (ids % 32)) & 1 != 0, x.to(tl.float32), -INF).to(x.dtype), ids < VOCAB)
+
+
 def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     """See `llmctl.runtime.executor.sampler.sample`, which this matches token for token."""
     rows, vocab = logits.shape
@@ -140,4 +150,12 @@ def penalize(
     rows, vocab = scores.shape
     penalize_kernel[(rows, triton.cdiv(vocab, 4096))](
         scores, counts, slots, penalties, vocab, 4096, num_warps=8
+    )
+
+
+def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+    """See `llmctl.runtime.executor.sampler.mask`."""
+    vocab = logits.shape[1]
+    mask_kernel[(len(rows), triton.cdiv(vocab, 4096))](
+        logits, rows, masks, masks.shape[1], vocab, 4096, num_warps=8
     )

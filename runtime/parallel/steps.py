@@ -61,7 +61,7 @@ class StepCodec:
 
 def pack_plan(plan: SamplePlan) -> bytes:
     """The other ranks need the same draws, but no log-probabilities."""
-    return wire.encode(SamplePlan([replace(rows, top=0) for rows in plan.edited]))
+    return wire.encode(SamplePlan([replace(rows, top=0) for rows in plan.edited], masked=plan.masked))
 
 
 def unpack_plan(payload: bytes) -> SamplePlan:

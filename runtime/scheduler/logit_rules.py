@@ -34,10 +34,13 @@ class LogitRules:
         """Whether the draw after so many tokens needs more than the plain sampler."""
         return self._lasting or length < self._min_len
 
-    def edits(self, tokens: "array[int]") -> tuple[np.ndarray, np.ndarray]:
-        """The token ids, and what is added to their logits, for the draw after these tokens."""
+    def edits(self, tokens: "array[int]", *, must_end: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The token ids, and what is added to their logits, for the draw after these tokens.
+
+        An output `must_end` once its grammar is complete, even before `min_tokens`.
+        """
         banned = [last for size in self._lengths for last in self._endings.get(tuple(tokens[-size:]), ())]
-        if len(tokens) < self._min_len:
+        if len(tokens) < self._min_len and not must_end:
             banned += self._stop_ids
         if not banned:
             return self._always

@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.scheduler.param_values import plain, require_within_limits
+from llmctl.runtime.text.guided import GuidedDecodingParams
 
 MAX_SAMPLES = 16_384
 MAX_TOP_LOGPROBS = 100
@@ -103,8 +104,12 @@ class SamplingParams:
         int, _rule(f"an integer from 0 to {MAX_TOP_LOGPROBS}", ge=0, le=MAX_TOP_LOGPROBS)
     ] = 0
     """Record so many of the likeliest tokens at each output token, and at each scored prompt token."""
+    guided_decoding: GuidedDecodingParams | None = None
+    """The form that the output must have. A mapping of that class's fields does as well."""
 
     def __post_init__(self) -> None:
+        if self.guided_decoding is not None:
+            object.__setattr__(self, "guided_decoding", GuidedDecodingParams.of(self.guided_decoding))
         for name, default, validator, expected in _rules():
             if (given := getattr(self, name)) is default:
                 continue
@@ -181,6 +186,7 @@ def _rules() -> list[tuple[str, Any, TypeAdapter, str]]:
     return [
         (each.name, each.default, TypeAdapter(hint), hint.__metadata__[0].description)
         for each, hint in zip(fields(SamplingParams), hints.values(), strict=True)
+        if each.name != "guided_decoding"  # It checks itself.
     ]
 
 

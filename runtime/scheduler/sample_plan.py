@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.scheduler.step import Step
 
@@ -22,6 +23,15 @@ class Counts(NamedTuple):
     slot: int
     token_ids: np.ndarray
     counts: np.ndarray
+
+
+@dataclass(slots=True)
+class MaskedRows:
+    """Rows of the logits in which only some tokens may be drawn. A row may come twice."""
+
+    rows: np.ndarray
+    masks: np.ndarray
+    """For each, int32 words with a bit for every token, the lowest first. An allowed token's is set."""
 
 
 @dataclass(slots=True)
@@ -55,6 +65,7 @@ class ScoredRows:
 class SamplePlan:
     edited: list[EditedRows] = field(default_factory=list)
     scored: list[ScoredRows] = field(default_factory=list)
+    masked: MaskedRows | None = None
 
 
 def plan_edits(step: Step, sequences: list[Sequence], vocab_size: int) -> list[EditedRows]:
@@ -86,19 +97,25 @@ def plan_scores(step: Step, sequences: list[Sequence]) -> list[tuple[Sequence, S
     return plans
 
 
-def rehearsal(step: Step) -> SamplePlan:
+def rehearsal(step: Step, vocab_size: int) -> SamplePlan:
     """The plan that runs every kernel of sampling, and takes the most memory that this step's could."""
     count, spare = min(step.num_draws, ROWS_AT_ONCE), len(step.settings)
     rows, penalties = np.arange(count), np.array([NO_PENALTIES] * count, np.float32)
     counts = [Counts(spare, rows[:1], np.ones(1, np.int16))]
     edited = EditedRows(rows, rows[:1], np.zeros(1, np.float32), np.full(count, spare), penalties, counts, 1)
     targets = np.zeros(min(step.num_logits, ROWS_AT_ONCE), np.int64)
-    return SamplePlan([edited], [ScoredRows(0, targets, 1)])
+    masks = np.full((step.num_draws, cdiv(vocab_size, 32)), -1, np.int32)
+    return SamplePlan([edited], [ScoredRows(0, targets, 1)], MaskedRows(np.arange(step.num_draws), masks))
 
 
 def _edited(rows: list[tuple[int, Sequence]], vocab_size: int, spare_slot: int) -> EditedRows:
     sequences = [sequence for _, sequence in rows]
-    ids, amounts = zip(*(each.rules.edits(each.tokens) for each in sequences if each.rules), strict=True)
+    edits = (
+        each.rules.edits(each.tokens, must_end=each.matcher is not None and each.matcher.is_stopped())
+        for each in sequences
+        if each.rules
+    )
+    ids, amounts = zip(*edits, strict=True)
     starts = np.arange(0, len(rows) * vocab_size, vocab_size).repeat(list(map(len, ids)))
     penalties = [each.sampling.penalties for each in sequences]
     return EditedRows(

@@ -1,4 +1,4 @@
-"""A request's sampling settings as the executor takes them: token ids and numbers, with nothing left open."""
+"""A request's sampling settings as the executor takes them: plain data, with nothing left open."""
 
 import msgspec
 import numpy as np
@@ -40,6 +40,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     banned: list[list[int]] = []
     """Runs of tokens that must not be completed."""
+    grammar: str | None = None
+    """In llguidance's JSON."""
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     cache_priority: int = 35

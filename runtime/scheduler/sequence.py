@@ -3,11 +3,15 @@
 from array import array
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 from llmctl.runtime.scheduler.adapter_pages import PagedAdapter
 from llmctl.runtime.scheduler.drafting import Drafter
 from llmctl.runtime.scheduler.logit_rules import LogitRules
 from llmctl.runtime.scheduler.sampling import Sampling
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +35,11 @@ class Sequence:
     """The id of the search that it is a beam of."""
     num_slots: int = 1
     """Its own, and those of the beams that it will fork into."""
+    grammar: "LLMatcher | None" = None
+    """The start of its request's grammar, which it shares with others."""
+    matcher: "LLMatcher | None" = None
+    """Its own copy, from its first draw on, which has read the output up to `num_matched`."""
+    num_matched: int = 0
 
     num_computed: int = 0
     """Tokens that are in the KV cache, once the steps launched so far have run."""

@@ -78,6 +78,18 @@ class Tokenizer:
         spelling = self._special_tokens.get("eos_token")
         return self._backend.token_to_id(spelling) if spelling else None
 
+    @property
+    def is_python(self) -> bool:
+        """Whether it is code, which has no tokenizer.json that another library could read."""
+        return self._is_python
+
+    @property
+    def size(self) -> int:
+        return self._python_size or self._backend.get_vocab_size()
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
     def encode(self, text: str, *, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
         """The text's ids, or only the first `limit`, which costs the same however long the text is."""
         if limit is None:

@@ -24,5 +24,6 @@ from .runtime.scheduler.params import SamplingParams as SamplingParams
 from .runtime.scheduler.request import CompletionOutput as CompletionOutput
 from .runtime.scheduler.request import LoRARequest as LoRARequest
 from .runtime.scheduler.request import RequestOutput as RequestOutput
+from .runtime.text.guided import GuidedDecodingParams as GuidedDecodingParams
 
 __version__: str

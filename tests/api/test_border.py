@@ -56,6 +56,8 @@ def everything(folder, adapter):
                 "max_tokens": 9,
             },
             {"bad_token_ids": range(272)},
+            {"guided_decoding": {"json_object": True}},
+            {"guided_decoding": {"regex": "("}},
         ]
         results = [plain(llm.generate(["Hello"], SamplingParams(**options))[0]) for options in kinds]
         results.append(plain(llm.generate("Hello", lora_request=adapter)))

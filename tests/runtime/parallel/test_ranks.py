@@ -85,9 +85,10 @@ def test_every_kind_of_request_gives_what_one_rank_does(runtime, ranks, engines)
         {"temperature": 0.9, "top_k": 40, "seed": 1, "n": 2},
         {"repetition_penalty": 1.5, "min_tokens": 3},
         {"prompt_logprobs": True, "logprobs": True},
+        {"guided_decoding": {"regex": "(ab)+[c-z]+"}, "temperature": 1, "seed": 2},
         *([] if "speculative_config" in runtime else [{"beam_width": 3}]),
     ]
-    prompts, found = [prompt * 3 for prompt in random_prompts([9, 12, 3, 6, 5])], []
+    prompts, found = [prompt * 3 for prompt in random_prompts([9, 12, 3, 6, 5, 7])], []
     for team in (None, ranks):
         with started(engines(), team, runtime=runtime) as executor:
             requests = []
