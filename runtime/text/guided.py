@@ -40,7 +40,9 @@ class GuidedDecodingParams:
             self._require(name, isinstance(getattr(self, name), bool | None), "True or False")
         for name in ("regex", "grammar", "whitespace_pattern"):
             self._require(name, isinstance(getattr(self, name), str | None), "a string")
-        given = [name for name in _FORMS if getattr(self, name) not in (None, False)]
+        given = [
+            name for name in _FORMS if getattr(self, name) is not None and getattr(self, name) is not False
+        ]
         if len(given) != 1:
             found = " and ".join(given) or "none"
             raise InputError(f"guided_decoding takes exactly one of {', '.join(_FORMS)}, not {found}")
@@ -66,7 +68,7 @@ class GuidedDecodingParams:
         if not isinstance(given, Mapping) or not given.keys() <= set(names):
             raise InputError(
                 f"guided_decoding must be a GuidedDecodingParams, or a mapping of its fields "
-                f"({', '.join(names)}), not {given!r:.60}"
+                f"({', '.join(names)}), not {_brief(given)}"
             )
         return cls(**given)
 
@@ -87,7 +89,9 @@ class GuidedDecodingParams:
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
-            raise InputError(f"guided_decoding's {name} must be {expected}, not {getattr(self, name)!r:.60}")
+            raise InputError(
+                f"guided_decoding's {name} must be {expected}, not {_brief(getattr(self, name))}"
+            )
 
 
 def json_part(schema: Mapping[str, Any], **options: Any) -> Part:
@@ -128,6 +132,13 @@ def bounded_json(value: Any, what: str) -> str:
     return text
 
 
+def _brief(value: Any) -> str:
+    try:
+        return f"{value!r:.60}"
+    except (ValueError, RecursionError):
+        return f"a huge {type(value).__name__}"
+
+
 def _schema(given: Any) -> dict[str, Any]:
     what = "the JSON schema"
     given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
@@ -136,6 +147,6 @@ def _schema(given: Any) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
-        raise InputError(f'{what} must be an object, such as {{"type": "string"}}, not {given!r:.60}')
+        raise InputError(f'{what} must be an object, such as {{"type": "string"}}, not {_brief(given)}')
     bounded_json(schema, what)  # Its text may have spelled a NaN, or half a character.
     return schema
