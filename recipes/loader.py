@@ -14,7 +14,7 @@ from llmctl.recipes.document import Document, Key, Place, parse_value, read_docu
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.problems import dotted, explain
 from llmctl.recipes.schema import Recipe
-from llmctl.recipes.section import Section, alternatives
+from llmctl.recipes.section import Section
 
 logger = logging.getLogger(__name__)
 
@@ -64,56 +64,59 @@ def load_recipe(
     `source` is a path, a shipped name or a recipe. `extra_options` is a YAML file of `runtime` keys.
     `values` maps keys, which may be dotted, to values. `overrides` are `dotted.key=value` strings.
     """
-    layers = _Layers()
-    if isinstance(source, Recipe):
-        # Without its defaults, which would clash with another spelling of the same key.
-        layers.tree = source.model_dump(mode="json", exclude_defaults=True)
-    elif source is not None:
-        layers.add_file((), find_recipe(source))
+    layers = Layers(source)
     if extra_options is not None:
         layers.add_file(("runtime",), Path(os.path.expanduser(extra_options)))
     for name, value in (values or {}).items():
-        layers.add(tuple(name.split(".")), Document("", _plain(value)))
-    for override in overrides:
-        name, equals, text = override.partition("=")
-        if equals and all(name.strip().split(".")):
-            layers.add(tuple(name.strip().split(".")), parse_value(f"--set {name}", text))
-        else:
-            layers.problems.append((Place(f"--set {override}"), "expected dotted.key=value"))
+        layers.add(tuple(name.split(".")), Document("", plain(value)))
+    layers.add_overrides(overrides)
     return layers.recipe()
 
 
-def _plain(value: Any) -> Any:
+def read_keys(path: Path) -> Document:
+    """A file of `key: value` lines."""
+    document = read_document(path)
+    if document.readable and not isinstance(document.value, dict | None):
+        document.complain(1, "expected lines of `key: value`")
+        document.readable = False
+    document.value = document.value or {}
+    return document
+
+
+def plain(value: Any) -> Any:
     """A Python argument as YAML would give it. A typed section counts for the keys that were set in it."""
     if isinstance(value, Section):
-        return {
-            name: _plain(item)
-            for name, field in type(value).model_fields.items()
-            if (item := getattr(value, name)) != field.get_default(call_default_factory=True)
-            or name in value.model_fields_set
-            or alternatives(field.annotation) == [item]  # Fixed by its class, as a `decoding_type` is.
-        }
+        return plain(value.given())
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): plain(item) for name, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
 
 
-class _Layers:
+class Layers:
     """Merged values, with the place that each came from."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: str | Path | Recipe | None) -> None:
         self.tree: dict[str, Any] = {}
         self.problems: list[tuple[Place, str]] = []
         self._places: dict[Key, Place] = {}
         self._folders: dict[Key, Path] = {}
         self._readable = True
+        if isinstance(source, Recipe):
+            # Without its defaults, which would clash with another spelling of the same key.
+            self.tree = source.model_dump(mode="json", exclude_defaults=True)
+        elif source is not None:
+            self.add_file((), find_recipe(source))
+
+    def add_overrides(self, overrides: Sequence[str]) -> None:
+        for override in overrides:
+            name, equals, text = override.partition("=")
+            if equals and all(name.strip().split(".")):
+                self.add(tuple(name.strip().split(".")), parse_value(f"--set {name}", text))
+            else:
+                self.problems.append((Place(f"--set {override}"), "expected dotted.key=value"))
 
     def add_file(self, key: Key, path: Path) -> None:
-        document = read_document(path)
-        if document.readable and not isinstance(document.value, dict | None):
-            document.complain(1, "expected lines of `key: value`")
-            document.readable = False
-        document.value = document.value or {}
+        document = read_keys(path)
         self._places.setdefault(key, Place(document.source))
         self.add(key, document)
 

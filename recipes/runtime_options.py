@@ -76,6 +76,10 @@ class RuntimeConfig(Section):
     """Run with a lower limit than `build.max_num_tokens`."""
     max_seq_len: PositiveInt | None = None
     """Run with a lower limit than `build.max_seq_len`."""
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    """The share of the device's whole memory that weights, activations and caches may take together."""
+    seed: int | None = None
+    """Makes the samples of requests without a seed repeatable, if they come in the same order."""
     enable_chunked_prefill: bool = True
     """Split prompts over steps. Without it, a prompt longer than `max_num_tokens` is refused."""
     disable_overlap_scheduler: bool = False
@@ -135,15 +139,10 @@ class RuntimeConfig(Section):
     @model_validator(mode="after")
     def _graph_sizes_agree(self) -> Self:
         sizes, largest = self.cuda_graph_batch_sizes, self.cuda_graph_max_batch_size
-        if not (sizes and largest):
-            return self
-        # No generated size is more than 64 above the last, so a huge `largest` is told without its list.
-        plausible = largest <= 64 * len(sizes)
-        if not plausible or sorted(set(sizes)) != self._generated_graph_sizes(largest):
-            listed = f" ({self._generated_graph_sizes(largest)})" if largest <= 1024 else ""
+        if sizes and largest and max(sizes) != largest:
             raise ValueError(
-                f"cuda_graph_batch_sizes is not the list that cuda_graph_max_batch_size {largest} generates"
-                f"{listed}; give only one of the two"
+                f"cuda_graph_max_batch_size is {largest}, but the largest of cuda_graph_batch_sizes is "
+                f"{max(sizes)}; give only one of the two"
             )
         return self
 
@@ -172,9 +171,11 @@ class RuntimeConfig(Section):
             return []
         if self.cuda_graph_batch_sizes:
             return sorted({min(size, max_batch_size) for size in self.cuda_graph_batch_sizes})
-        return self._generated_graph_sizes(min(self.cuda_graph_max_batch_size or 1024, max_batch_size))
+        largest = min(self.cuda_graph_max_batch_size or 1024, max_batch_size)
+        return generated_graph_sizes(largest, self.cuda_graph_padding_enabled)
 
-    def _generated_graph_sizes(self, largest: int) -> list[int]:
-        small = [1, 2, 4] if self.cuda_graph_padding_enabled else range(1, 32)
-        sizes = {*small, *range(8, 129, 8), *range(192, largest, 64), largest}
-        return sorted(size for size in sizes if size <= largest)
+
+def generated_graph_sizes(largest: int, padding: bool) -> list[int]:
+    small = [1, 2, 4] if padding else range(1, 32)
+    sizes = {*small, *range(8, 129, 8), *range(192, largest, 64), largest}
+    return sorted(size for size in sizes if size <= largest)

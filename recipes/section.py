@@ -22,6 +22,16 @@ class Section(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
+    def given(self) -> dict[str, Any]:
+        """The keys that were set, as opposed to left at their defaults."""
+        return {
+            name: value
+            for name, field in type(self).model_fields.items()
+            if (value := getattr(self, name)) != field.get_default(call_default_factory=True)
+            or name in self.model_fields_set
+            or alternatives(field.annotation) == [value]  # Fixed by its class, as a `decoding_type` is.
+        }
+
     def changed(self, notes: Mapping[str, str]) -> dict[str, str]:
         """The notes on those keys that do not have their default value."""
         fields = type(self).model_fields

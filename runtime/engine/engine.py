@@ -1,7 +1,7 @@
 """Starting an executor on an engine folder."""
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.artifact.folder import EngineFolder
@@ -11,6 +11,7 @@ from llmctl.runtime.engine.ranks import job_for, meet_ranks
 from llmctl.runtime.host.team import ALONE
 from llmctl.runtime.parallel.leader import Leader
 from llmctl.runtime.parallel.spawn import spawn
+from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.inproc_client import InprocClient
@@ -19,7 +20,13 @@ if TYPE_CHECKING:
 class Engine(EngineFolder):
     """An engine folder that can be started. Nothing imports torch until it is."""
 
-    def start(self, recipe: Recipe | None = None, ranks: Leader | None = None) -> "InprocClient":
+    def start(
+        self,
+        recipe: Recipe | None = None,
+        ranks: Leader | None = None,
+        *,
+        tokenizer: Tokenizer | Literal["own"] | None = "own",
+    ) -> "InprocClient":
         """Load the engine. `recipe` may choose the back end and the `runtime` keys, and lower the limits.
 
         The ranks of a `tensor_parallel_size` above 1 are started or joined, unless they are given.
@@ -37,9 +44,9 @@ class Engine(EngineFolder):
             from llmctl.runtime.engine.loading import load_runner
             from llmctl.runtime.executor.inproc_client import InprocClient
             from llmctl.runtime.parallel.jobs import lead
-            from llmctl.runtime.text.tokenizer import load_tokenizer
 
-            tokenizer = load_tokenizer(self.checkpoint.folder, recipe.trust_remote_code)
+            if isinstance(tokenizer, str):
+                tokenizer = load_tokenizer(self.checkpoint.folder, recipe.trust_remote_code)
             if ranks:
                 job = job_for(self, recipe)
                 runner, plan = lead(ranks, job, lambda team: load_runner(self, recipe, team), owned=spawned)

@@ -29,7 +29,7 @@ class Intake:
         self._vocab_size, self._chunked = config.vocab_size, setup.options.enable_chunked_prefill
         self._vocabulary = f"the vocabulary (0 to {config.vocab_size - 1})"
         self._eos_ids = end_tokens(setup, tokenizer)
-        self._entropy, self._warned = random.Random(), set[str]()
+        self._entropy, self._warned = random.Random(setup.options.seed), set[str]()
 
     def prompt(self, prompt_ids: Sequence[int]) -> list[int]:
         """A copy of the prompt, in Python's own integers."""

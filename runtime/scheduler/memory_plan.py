@@ -98,16 +98,21 @@ class MemoryPlan:
 
         adapters = AdapterPlan.make(runtime, sizes.adapter_rank, sizes.num_projections, room.free_bytes)
         budget = int((room.free_bytes - adapters.reserved_bytes) * options.free_gpu_memory_fraction)
+        share = "kv_cache_config.free_gpu_memory_fraction"
+        if runtime.gpu_memory_utilization:
+            taken = sizes.weights + room.activation_bytes + adapters.reserved_bytes
+            if (left := int(room.total_bytes * runtime.gpu_memory_utilization) - taken) < budget:
+                budget, share = left, "gpu_memory_utilization"
         budget -= sum(block_bytes.values())  # The padding blocks.
         if budget < total(paged) + total(states):
-            bound = "free_gpu_memory_fraction"
+            bound = share.removeprefix("kv_cache_config.")
         blocks = within(max(budget // 2, budget - total(paged)), states)
         blocks |= within(budget - total(blocks), paged)
         if min(blocks.values()) < 1:
             raise InputError(
                 f"no memory is left for the KV cache after {_size(sizes.weights)} of weights and "
                 f"{_size(room.activation_bytes)} of activations; lower runtime.max_num_tokens or "
-                "runtime.max_batch_size, or raise runtime.kv_cache_config.free_gpu_memory_fraction"
+                f"runtime.max_batch_size, or raise runtime.{share}"
             )
         kinds = [dict.fromkeys(kind, 1) for kind in (paged, states) if kind]
         host_bytes = (options.host_cache_size or 0) // len(kinds) if options.onboard_blocks else 0
