@@ -5,6 +5,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig
 from llmctl.runtime.checkpoint.blocks.clamped_experts import ClampedExpertsSpec
 from llmctl.runtime.checkpoint.blocks.delta_net import DeltaNetSpec
+from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.config import ModelConfig
 
 AUTO_SAMPLES = {"cpu": 16, "cuda": 512}
@@ -39,8 +40,11 @@ def check_quantizable(wanted: QuantizationConfig, model: ModelConfig) -> None:
 
 def check_calibratable(wanted: QuantizationConfig, model: ModelConfig) -> None:
     """Refuses, before any work, what calibration can't write for this model."""
-    if wanted.algo == "int4_awq" and any(isinstance(block, DeltaNetSpec) for block in model.block_counts):
-        raise InputError("quantization.algo: int4_awq can't calibrate a model with delta nets; use algo: fp8")
+    for kind, name in ((DeltaNetSpec, "delta nets"), (ExpertsSpec, "experts")):
+        if wanted.algo == "int4_awq" and any(isinstance(block, kind) for block in model.block_counts):
+            raise InputError(
+                f"quantization.algo: int4_awq can't calibrate a model with {name}; use algo: fp8"
+            )
     check_quantizable(wanted, model)
 
 

@@ -9,6 +9,7 @@ from llmctl.runtime.plugins.experts import Experts
 from llmctl.runtime.weights import mxfp4
 from llmctl.runtime.weights.experts import Encoding, ExpertWeights
 from llmctl.runtime.weights.fp8 import FP8
+from llmctl.runtime.weights.spans import to_words
 
 
 class Shape(NamedTuple):
@@ -30,15 +31,17 @@ SHAPES = {
 GPU_TOLERANCES = {
     Encoding.PLAIN: 5e-3,
     Encoding.MXFP4: 5e-3,
+    Encoding.NVFP4: 5e-3,
+    Encoding.INT4: 6e-3,
     Encoding.FP8_BLOCKS: 1e-2,
     Encoding.FP8_DYNAMIC: 1e-2,
     Encoding.FP8: 2e-2,
 }
 """In bfloat16. Hopper sums FP8 with few bits, which tips some hidden values over to the next FP8 value.
-Blocks move their sums to float32 after each 128 terms."""
+Blocks move their sums to float32 after each 128 terms. INT4 weights are rounded as they are widened."""
 
 
-def random_weights(encoding, size, dtype, device, *, biased=False):
+def random_weights(encoding, size, dtype, device, *, biased=False, group_size=128):
     """`[experts, parts, out, in]` weights that keep their input's magnitude, and whose scales all differ."""
     experts, parts, width, depth = size
 
@@ -65,6 +68,17 @@ def random_weights(encoding, size, dtype, device, *, biased=False):
         return ExpertWeights(
             encoding, codes(32, FP8), around(unit / 32, *size[:3]), block_scales=ones, bias=bias
         )
+    if encoding in (Encoding.NVFP4, Encoding.INT4):
+        words = to_words(torch.randint(16, size, dtype=torch.uint8, device=device))
+        spans = cdiv(depth, 128)
+    if encoding == Encoding.NVFP4:  # These octets stand for 1/16 to 1.
+        octets = torch.randint(200, 232, (experts, parts, spans, width, 8), dtype=torch.uint8, device=device)
+        groups = octets.view(torch.int64)[..., 0]
+        return ExpertWeights(encoding, words, around(unit / 1.5, *size[:3]), bias=bias, groups=groups)
+    if encoding == Encoding.INT4:
+        scales = around(unit / 5, experts, parts, spans * 128 // group_size, width)
+        groups = torch.stack([scales, torch.randint_like(scales, 6, 10)], dim=-1).to(dtype)
+        return ExpertWeights(encoding, words, bias=bias, groups=groups)
     blocks = torch.randint(256, (*size[:3], depth // 32, 16), dtype=torch.uint8, device=device)
     middle = 126 - depth.bit_length() // 2
     exponents = torch.randint(middle - 2, middle + 2, blocks.shape[:-1], dtype=torch.uint8, device=device)
@@ -72,14 +86,15 @@ def random_weights(encoding, size, dtype, device, *, biased=False):
     return ExpertWeights(encoding, words, scales, exponents=spans, bias=bias)
 
 
-def experts_case(shape, encoding, dtype, device, *, renormalize=True):
+def experts_case(shape, encoding, dtype, device, *, renormalize=True, **options):
     """The plugin, and the tensors that it takes."""
     hidden, intermediate, experts, top_k, limit = shape
     plugin = Experts(0, top_k, int(renormalize), int(encoding), int(bool(limit)), limit)
     router = (torch.randn(experts, hidden, device=device) * hidden**-0.5).to(dtype)
     bias = torch.randn(experts, device=device) / 16 if limit else None
-    gate_up = random_weights(encoding, (experts, 2, intermediate, hidden), dtype, device, biased=bool(limit))
-    down = random_weights(encoding, (experts, 1, hidden, intermediate), dtype, device, biased=bool(limit))
+    options["biased"] = bool(limit)
+    gate_up = random_weights(encoding, (experts, 2, intermediate, hidden), dtype, device, **options)
+    down = random_weights(encoding, (experts, 1, hidden, intermediate), dtype, device, **options)
     return plugin, list(plugin.named(router, bias, gate_up, down).values())
 
 

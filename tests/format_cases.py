@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
 from tests.engine_cases import PROMPTS, setup_for, tiny_checkpoint
+from tests.expert_models import MODELS, PROJECTION, tiny_experts
 
 TWIN = "twin"
 
@@ -74,10 +75,11 @@ def round_to_int4(weight, group_of, symmetric=False):
 
 def convert(folder, config, convert_weight, family="llama", skip=(), **overrides):
     """`convert_weight` gives a projection's stored tensors, and the matrix that they stand for."""
-    plain = load_file(tiny_checkpoint(folder / TWIN, family, **overrides) / "model.safetensors")
+    make = tiny_experts if family in MODELS else tiny_checkpoint
+    plain = load_file(make(folder / TWIN, family, **overrides) / "model.safetensors")
     shutil.copytree(folder / TWIN, folder, dirs_exist_ok=True)
     stored = dict(plain)
-    for name in [name.removesuffix(".weight") for name in plain if name.endswith("_proj.weight")]:
+    for name in [name.removesuffix(".weight") for name in plain if PROJECTION.fullmatch(name)]:
         if not name.endswith(skip):
             tensors, plain[f"{name}.weight"] = convert_weight(stored.pop(f"{name}.weight"))
             stored |= {f"{name}.{key}": tensor.contiguous().clone() for key, tensor in tensors.items()}

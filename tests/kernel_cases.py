@@ -10,6 +10,7 @@ from llmctl.runtime.kernels.attention_args import AttentionState
 from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.weights.fp8 import FP8, narrow
 from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
 
 
 def relative_error(got, expected):
@@ -36,6 +37,21 @@ def int4_case(width, inputs, group_size, dtype, device, *, shuffled=False, smoot
     matrix = (codes.float() - zeros.float().T[:, group_of]) * scales.float().T[:, group_of]
     linear = replace(linear, smoothing=smoothing, bias=bias, gains=(1.0, 1.0))
     return linear, matrix * smoothing if smoothed else matrix
+
+
+def nvfp4_case(width, inputs, dtype, device, *, biased=False):
+    """The same for NVFP4. Every finite FP8 number is among its scales."""
+    codes = torch.randint(16, (width, inputs), dtype=torch.uint8, device=device)
+    octets = torch.randint(0x60, 0x7F, (width, inputs // 16), dtype=torch.uint8, device=device)
+    finite = torch.tensor([at for at in range(256) if at % 128 != 127], dtype=torch.uint8)
+    octets.view(-1)[: len(finite)] = finite[: octets.numel()]
+    scales, scale = octets.view(torch.float8_e4m3fn), 1 / (600 * inputs**0.5)
+    bias = torch.randn(width, device=device).to(dtype) if biased else None
+    linear = replace(Nvfp4Linear.pack("", codes, scales, scale), bias=bias, gains=(1.0, 1.0))
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)[codes.int() % 8] * (
+        1 - codes.int() // 8 * 2
+    )
+    return linear, values * scales.float().repeat_interleave(16, dim=1) * scale
 
 
 def attention_case(

@@ -68,7 +68,7 @@ def multiply(x: torch.Tensor, linear: Int4Linear, tiles: Int4Tiles | None) -> to
     """None unpacks the weights for cuBLAS."""
     if tiles:
         return int4.linear(x, linear, tiles, gate=linear.name == "gate_up")
-    y = int4.arranged(x, linear) @ int4.unpacked(linear).T
+    y = int4.arranged(x, linear) @ int4.unpacked(linear, x.dtype).T
     return swiglu(y, (1.0, 1.0), None) if linear.name == "gate_up" else y
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.formats.base import Storage
 from llmctl.runtime.checkpoint.inventory import EMBEDDING, HEAD, missing_kv_scales, unread_tensor
@@ -52,7 +53,8 @@ class Checkpoint:
     folder: Path
     config: ModelConfig
     algo: str
-    """`none`, `fp8`, `int4_awq`, `int4_gptq`, or `int4` if the format does not say how it was calibrated."""
+    """`none`, `fp8`, `nvfp4`, `mxfp4`, `int4_awq`, `int4_gptq`, or `int4` if the format does not say how it
+    was calibrated. Where modules differ, it is all of theirs, as in `fp8+nvfp4`."""
     kv_cache: str
     """`none` or `fp8`."""
     random_seed: int | None
@@ -69,7 +71,8 @@ class Checkpoint:
         config = ModelConfig.from_folder(folder)
         seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
         storage, kv_cache = declared_formats(folder, random=seed is not None)
-        if storage and (problem := config.algo_problem(storage.algo)):
+        storage = storage and storage.renamed(config.own_name)
+        if storage and (problem := _format_problem(config, storage, random=seed is not None)):
             raise InputError(f"{folder}: {problem}; use the model's FP8 or 16-bit checkpoint")
         return cls(
             folder,
@@ -77,9 +80,13 @@ class Checkpoint:
             storage.algo if storage else "none",
             kv_cache,
             seed,
-            storage=storage and storage.renamed(config.own_name),
+            storage=storage,
             rescaling=read_rescaling(folder),
         )
+
+    @property
+    def algos(self) -> list[str]:
+        return self.algo.split("+")
 
     @property
     def whole_config(self) -> ModelConfig:
@@ -142,3 +149,14 @@ class Checkpoint:
         if config.tied_embeddings and f"{EMBEDDING}.weight" not in tensors and heads == [f"{HEAD}.weight"]:
             tensors[f"{EMBEDDING}.weight"] = tensors.pop(heads[0])  # A tied matrix may be saved as either.
         return tensors
+
+
+def _format_problem(config: ModelConfig, storage: Storage, *, random: bool) -> str | None:
+    """Random INT4 experts are described as ModelOpt's, but have none of its smoothing."""
+    if problem := config.algo_problem(storage.algo):
+        return problem
+    if random or not any(isinstance(block, ExpertsSpec) for block in config.block_counts):
+        return None
+    schemes = (storage.of(f"model.layers.{index}.mlp.experts") for index in range(config.num_layers))
+    variant = next(filter(None, (scheme and scheme.not_for_experts for scheme in schemes)), None)
+    return variant and f"experts in {variant} are not supported"

@@ -24,7 +24,7 @@ _HARMLESS = re.compile(
 )
 _OF_A_FORMAT = re.compile(r"weight(_\w+)?|q(weight|zeros)|g_idx|\w*(scales?|zero_point)")
 """What a projection may store besides a bias. The format's reader decides which of these it needs."""
-_NOT_OF_FP8 = re.compile(r"\w*zero_point|pre_quant_scale")
+_NOT_OF_FLOATS = re.compile(r"\w*zero_point|pre_quant_scale")
 
 
 def unread_tensor(
@@ -76,7 +76,7 @@ def _has_place(config: ModelConfig, storage: Storage | None, name: str) -> bool:
 def _of_matrix(storage: Storage | None, suffix: str) -> bool:
     if storage and suffix in storage.OWN_TENSORS:
         return True
-    if storage and storage.algo == "fp8" and _NOT_OF_FP8.fullmatch(suffix):
+    if storage and set(storage.algo.split("+")) <= {"fp8", "nvfp4"} and _NOT_OF_FLOATS.fullmatch(suffix):
         return False
     return bool(_OF_A_FORMAT.fullmatch(suffix))
 

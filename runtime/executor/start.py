@@ -66,7 +66,7 @@ def start_runner(
     setup = Setup(checkpoint, device, dtype, limits, recipe.runtime.model_copy(deep=True), len(set(devices)))
     if recipe.build.enable_lora:
         setup.options.max_loras = setup.options.loras_a_step
-    if checkpoint.algo == "fp8" or cache_dtype(setup) == FP8:
+    if "fp8" in checkpoint.algos or cache_dtype(setup) == FP8:
         require_fp8(device)
     _check_speculation(setup)
     check_capacity(setup)

@@ -26,7 +26,7 @@ class GemmTiles(NamedTuple):
     columns: int
     """Of the output: a gated tile has as many of gate and of up. At most 128 for weights in blocks."""
     step: int
-    """A multiple of 128 for weights in blocks. MXFP4 always takes 128."""
+    """A multiple of 128 for weights in blocks. Four-bit weights always take 128."""
     warps: int
     stages: int
     tma: bool = False
@@ -74,6 +74,7 @@ TIERS = {
     },
 }
 TIERS[Encoding.FP8_DYNAMIC] = TIERS[Encoding.FP8_BLOCKS]
+TIERS[Encoding.NVFP4] = TIERS[Encoding.INT4] = TIERS[Encoding.MXFP4]
 # Up to so many rows: the tiles of a narrow and of a wide dense GEMM with weights in blocks.
 _THIN, _TALL = _T(16, 64, 512, 4, 4), _T(64, 128, 128, 4, 3, tma=True)
 DENSE_TIERS = {

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from llmctl.runtime.kernels.group_scales import GROUP
 from llmctl.runtime.kernels.mxfp4 import load_span
+from llmctl.runtime.kernels.widening import load_packed
 
 
 @triton.jit
@@ -18,13 +19,16 @@ def _dot(a, w, acc, SWAP: tl.constexpr):
 
 @triton.jit
 def _accumulate(
-    acc, a, row_scales, weight, block_scales, exponents, matrix, column, columns, at,
+    acc, a, row_scales, weight, block_scales, exponents, groups, matrix, column, columns, at,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, RAGGED: tl.constexpr,
     SWAP: tl.constexpr, TMA: tl.constexpr, PTX: tl.constexpr,
+    GROUPS: tl.constexpr, NVFP4: tl.constexpr,
 ):  # fmt: skip
     """Adds `a` times one matrix's weights from input `at` on."""
     if exponents is not None:
         w = load_span(weight, exponents, matrix, columns, at, WIDTH, DEPTH, a.dtype, PTX)
+    elif groups is not None:
+        w = load_packed(weight, groups, matrix, columns, at, WIDTH, DEPTH, GROUPS, NVFP4, a.dtype, PTX)
     elif TMA:
         w = weight.load([matrix * WIDTH + column, at])
     else:
@@ -42,9 +46,10 @@ def _accumulate(
 
 @triton.jit
 def multiply(
-    x, x_scales, rows, live, weight, block_scales, exponents, matrix, column, columns,
+    x, x_scales, rows, live, weight, block_scales, exponents, groups, matrix, column, columns,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, GATED: tl.constexpr,
     STEP: tl.constexpr, SWAP: tl.constexpr, TMA: tl.constexpr, PTX: tl.constexpr,
+    GROUPS: tl.constexpr, NVFP4: tl.constexpr,
 ):  # fmt: skip
     """These rows of `x` times these columns of one matrix, and if `GATED` of the next matrix too.
 
@@ -66,16 +71,16 @@ def multiply(
             a = tl.load(x + rows[:, None] * DEPTH + depth, inside, other=0.0)
             row_scales = None
             if block_scales is not None:
-                groups = x_scales + rows * tl.cdiv(DEPTH, GROUP)
-                row_scales = tl.load(groups + at // GROUP, live & (at < DEPTH), other=1.0)
+                starts = x_scales + rows * tl.cdiv(DEPTH, GROUP)
+                row_scales = tl.load(starts + at // GROUP, live & (at < DEPTH), other=1.0)
             first = _accumulate(
-                first, a, row_scales, weight, block_scales, exponents, matrix, column, columns, at,
-                WIDTH, DEPTH, RAGGED, SWAP, TMA, PTX,
+                first, a, row_scales, weight, block_scales, exponents, groups, matrix,
+                column, columns, at, WIDTH, DEPTH, RAGGED, SWAP, TMA, PTX, GROUPS, NVFP4,
             )  # fmt: skip
             if GATED:
                 second = _accumulate(
-                    second, a, row_scales, weight, block_scales, exponents, matrix + 1, column, columns, at,
-                    WIDTH, DEPTH, RAGGED, SWAP, TMA, PTX,
+                    second, a, row_scales, weight, block_scales, exponents, groups, matrix + 1,
+                    column, columns, at, WIDTH, DEPTH, RAGGED, SWAP, TMA, PTX, GROUPS, NVFP4,
                 )  # fmt: skip
     if SWAP:
         first, second = first.T, second.T

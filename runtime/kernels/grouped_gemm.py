@@ -56,12 +56,12 @@ def finish(acc, scales, input_scales, bias, expert, channels):
 
 @triton.jit(do_not_specialize=["tokens"])
 def grouped_gemm_kernel(
-    out, out_scales, x, x_scales, weight, scales, block_scales, input_scales, exponents, bias,
+    out, out_scales, x, x_scales, weight, scales, block_scales, input_scales, exponents, groups, bias,
     counts, members, tokens,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     GATED: tl.constexpr, GELU: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, SWAP: tl.constexpr, TMA: tl.constexpr,
-    PTX: tl.constexpr, CHAINED: tl.constexpr,
+    PTX: tl.constexpr, GROUPS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """The gated GEMM reads tokens and writes rows sorted by expert. The other takes those to assignments."""
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -92,8 +92,8 @@ def grouped_gemm_kernel(
     if not WAITS_FIRST:
         await_inputs(CHAINED)
     first, second = multiply(
-        x, x_scales, sources, live, weight, block_scales, exponents, matrix, column, columns,
-        WIDTH, DEPTH, GATED, STEP, SWAP, TMA, PTX,
+        x, x_scales, sources, live, weight, block_scales, exponents, groups, matrix, column, columns,
+        WIDTH, DEPTH, GATED, STEP, SWAP, TMA, PTX, GROUPS, scales is not None,
     )  # fmt: skip
     result = finish(first, scales, input_scales, bias, expert, matrix * WIDTH + columns)
     if GATED:
@@ -125,7 +125,12 @@ def grouped_gemm(
     rows, depth, device = len(out.values), x.values.shape[1], x.values.device
     counts, members = routes[:2] if routes else (None, None)
     tokens, top_k = routes.gates.shape if routes else (rows, 1)
-    swap = tiles.rows < 64 or weights.encoding == Encoding.MXFP4
+    swap = tiles.rows < 64 or weights.weight.dtype == torch.int16
+    groups, span_groups = weights.groups, 0
+    if groups is not None:
+        span_groups = groups.shape[2] // triton.cdiv(depth, 128)
+    if groups is not None and weights.encoding == Encoding.INT4:  # A scale and its zero are loaded as one.
+        groups = groups.view(torch.int32 if groups.itemsize == 2 else torch.int64)
     tma = tiles.tma and depth * weights.weight.itemsize % 16 == 0
     weight: torch.Tensor | TensorDescriptor = weights.weight
     if tma:
@@ -135,8 +140,8 @@ def grouped_gemm(
     down = (rows + min(experts, rows) * (tiles.rows - 1)) // tiles.rows
     grouped_gemm_kernel[(down * triton.cdiv(width, tiles.columns),)](
         *out, *x, weight, weights.scales, weights.block_scales,
-        weights.input_scales, weights.exponents, weights.bias, counts, members, tokens,
+        weights.input_scales, weights.exponents, groups, weights.bias, counts, members, tokens,
         experts, triton.next_power_of_2(experts), top_k, width, depth, parts == 2, *activation,
-        tiles.rows, tiles.columns, tiles.step, swap, tma, device.type == "cuda",
+        tiles.rows, tiles.columns, tiles.step, swap, tma, device.type == "cuda", span_groups,
         num_warps=tiles.warps, num_stages=tiles.stages, **chained(device),
     )  # fmt: skip

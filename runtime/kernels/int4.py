@@ -1,6 +1,6 @@
 """GEMMs of 16-bit activations with 4-bit weights, which are widened in registers (W4A16).
 
-`runtime/weights/int4.py` describes the layout.
+INT4 and NVFP4 differ only in `widen`, and in that NVFP4 has a scale for each output besides.
 """
 
 import torch
@@ -11,49 +11,12 @@ from triton.language.extra.cuda import gdc_launch_dependents
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained
 from llmctl.runtime.kernels.tuning import Int4Tiles
+from llmctl.runtime.kernels.widening import widen
 from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
+from llmctl.runtime.weights.spans import SPAN
 
-
-def _widening(kind: str, base: int, one: int) -> str:
-    """PTX from two words ($1), their groups ($2, $3) and a shift ($4) to a pair of weights.
-
-    `base` is the float whose last place is worth 1, so a code written into its low bits is added to it. The
-    assembler computes what depends only on the group once, which leaves four instructions a pair.
-    """
-    lines = [
-        ".reg .b32 scale, zero, one, nothing, base, code;",
-        f"mov.b32 base, {base * 0x10001};",
-        f"mov.b32 one, {one * 0x10001};",
-        "mov.b32 nothing, 0x80008000;",  # Minus zero, which is also the sign bits.
-        "prmt.b32 scale, $2, $3, 0x5410;",
-        "prmt.b32 zero, $2, $3, 0x7632;",
-        f"fma.rn.{kind} zero, zero, one, base;",
-        "xor.b32 zero, zero, nothing;",
-        "shr.u32 code, $1, $4;",
-        "lop3.b32 code, code, 0x000f000f, base, 0xea;",  # (code & mask) | base
-        f"fma.rn.{kind} code, code, one, zero;",
-        f"fma.rn.{kind} $0, code, scale, nothing;",
-    ]
-    return "{" + "\n".join(lines) + "}"
-
-
-BFLOAT16_PTX = tl.constexpr(_widening("bf16x2", 0x4300, 0x3F80))
-FLOAT16_PTX = tl.constexpr(_widening("f16x2", 0x6400, 0x3C00))
-
-
-@triton.jit
-def widen(words, groups, RUN: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr):
-    """The weights of one of a span's four runs. Triton's interpreter can't run PTX."""
-    operands = words, groups, tl.full(words.shape, 4 * RUN, tl.int32)
-    if PTX and dtype == tl.bfloat16:
-        weights = tl.inline_asm_elementwise(BFLOAT16_PTX, "=r,r,r,r,r,r", operands, tl.bfloat16, True, 2)
-    elif PTX:
-        weights = tl.inline_asm_elementwise(FLOAT16_PTX, "=r,r,r,r,r,r", operands, tl.float16, True, 2)
-    else:
-        scale = groups.to(tl.int16).to(dtype, bitcast=True)
-        zero = (groups >> 16).to(tl.int16).to(dtype, bitcast=True)
-        weights = (((words >> 4 * RUN) & 15).to(dtype) - zero) * scale
-    return weights
+Packed = Int4Linear | Nvfp4Linear
 
 
 @triton.jit
@@ -65,7 +28,7 @@ def prefetch(addresses):
 
 @triton.jit(do_not_specialize=["count", "ahead"])
 def int4_linear_kernel(
-    out, x, weight, groups, bias, count, ahead,
+    out, x, weight, groups, scales, bias, count, ahead,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, SLICES: tl.constexpr,
     PTX: tl.constexpr, CHAINED: tl.constexpr,
@@ -109,8 +72,10 @@ def int4_linear_kernel(
             depth = at + words[:, None]
             inside = (rows[None, :] < count) & (depth < DEPTH) if DEPTH % 128 else rows[None, :] < count
             a = tl.load(x + rows[None, :] * DEPTH + depth, inside, other=0.0)
-            acc = tl.dot(widen(packed, group, run, x.dtype.element_ty, PTX), a, acc)
+            acc = tl.dot(widen(packed, group, run, scales is not None, x.dtype.element_ty, PTX), a, acc)
     total = tl.sum(acc, axis=0) if SLICES > 1 else acc
+    if scales is not None:
+        total *= tl.load(scales + columns[:, None])
     if bias is not None:
         total += tl.load(bias + columns[:, None]).to(tl.float32)
     if GATED:
@@ -139,7 +104,7 @@ def arrange_kernel(
 
 @triton.jit
 def unpack_kernel(
-    out, weight, groups,
+    out, weight, groups, scales,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]).to(tl.int64)
@@ -148,13 +113,22 @@ def unpack_kernel(
     for run in tl.static_range(4):
         at = span * 128 + 32 * run
         group = tl.load(groups + at // GROUP * WIDTH + columns, inside & (at < DEPTH))
-        values = widen(packed, group, run, out.dtype.element_ty, PTX)
-        tl.store(out + columns * DEPTH + at + words, values, inside & (at < DEPTH))
+        values = widen(packed, group, run, scales is not None, out.dtype.element_ty, PTX)
+        if scales is not None:
+            values = values.to(tl.float32) * tl.load(scales + columns, inside)
+        tl.store(out + columns * DEPTH + at + words, values, inside & (at + words < DEPTH))
 
 
-def arranged(x: torch.Tensor, weights: Int4Linear) -> torch.Tensor:
+def _scaling(weights: Packed) -> tuple[torch.Tensor, torch.Tensor | None, int]:
+    """The kernels' `groups`, `scales` and `GROUP`."""
+    if isinstance(weights, Nvfp4Linear):
+        return weights.groups, weights.scales, SPAN
+    return weights.groups.view(torch.int32), None, weights.group_size
+
+
+def arranged(x: torch.Tensor, weights: Packed) -> torch.Tensor:
     """The input, smoothed and in the order of the codes."""
-    if weights.order is None and weights.smoothing is None:
+    if isinstance(weights, Nvfp4Linear) or (weights.order is None and weights.smoothing is None):
         return x
     out = x.new_empty((len(x), weights.depth))
     arrange_kernel[(len(x), triton.cdiv(weights.depth, 1024))](
@@ -163,25 +137,26 @@ def arranged(x: torch.Tensor, weights: Int4Linear) -> torch.Tensor:
     return out
 
 
-def unpacked(weights: Int4Linear) -> torch.Tensor:
+def unpacked(weights: Packed, dtype: torch.dtype) -> torch.Tensor:
     """A 16-bit copy for one GEMM, which pays where there are so many rows that arithmetic is the limit."""
-    out = weights.groups.new_empty((weights.width, weights.depth))
+    out = weights.weight.new_empty((weights.width, weights.depth), dtype=dtype)
+    groups, scales, size = _scaling(weights)
     unpack_kernel[(triton.cdiv(weights.depth, 128), triton.cdiv(weights.width, 64))](
-        out, weights.weight, weights.groups.view(torch.int32), *out.shape, weights.group_size, 64, out.is_cuda
+        out, weights.weight, groups, scales, *out.shape, size, 64, out.is_cuda
     )  # fmt: skip
     return out
 
 
-def linear(x: torch.Tensor, weights: Int4Linear, tiles: Int4Tiles, *, gate: bool = False) -> torch.Tensor:
+def linear(x: torch.Tensor, weights: Packed, tiles: Int4Tiles, *, gate: bool = False) -> torch.Tensor:
     """The GEMM, or with `gate` the gated activation of its halves."""
     x, parts = arranged(x, weights), 2 if gate else 1
     # Programs that start early crowd onto the first multiprocessors to come free, a loss if they run long.
     launch = chained(x.device) if tiles.slices > 1 else {"CHAINED": False}
     count, width = len(x), weights.width // parts
-    out = x.new_empty((count, width))
+    out, (groups, scales, size) = x.new_empty((count, width)), _scaling(weights)
     int4_linear_kernel[(triton.cdiv(count, tiles.rows), triton.cdiv(width, tiles.columns // parts))](
-        out, x, weights.weight, weights.groups.view(torch.int32), weights.bias, count, tiles.ahead,
-        width, weights.depth, weights.group_size, gate, weights.gelu,
+        out, x, weights.weight, groups, scales, weights.bias, count, tiles.ahead,
+        width, weights.depth, size, gate, weights.gelu,
         tiles.rows, tiles.columns, tiles.slices, x.is_cuda,
         num_warps=tiles.warps, num_stages=tiles.stages, **launch,
     )  # fmt: skip

@@ -8,7 +8,9 @@ import torch
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.common import is_hopper, multiprocessors
 from llmctl.runtime.weights.fp8 import FP8
-from llmctl.runtime.weights.int4 import RUN, Int4Linear
+from llmctl.runtime.weights.int4 import Int4Linear
+from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
+from llmctl.runtime.weights.spans import RUN
 
 MAX_SPLITS = 32
 FEW_ROWS = 256
@@ -161,7 +163,7 @@ def shrink_tiles(count: int, depth: int, dtype: torch.dtype) -> ShrinkTiles:
     return tiles._replace(step=32) if dtype == torch.float32 else tiles
 
 
-def int4_tiles(count: int, linear: Int4Linear, gated: bool) -> Int4Tiles | None:
+def int4_tiles(count: int, linear: Int4Linear | Nvfp4Linear, gated: bool) -> Int4Tiles | None:
     if is_hopper(linear.weight.device):
         kind = 2 if gated or linear.width > 16384 else 1 if linear.depth > 2 * linear.width else 0
         tiles = next((tiles[kind] for rows, tiles in INT4_TIERS.items() if count <= rows), None)

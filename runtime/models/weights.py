@@ -20,7 +20,7 @@ from llmctl.runtime.plugins.all_reduce import AllReduce
 from llmctl.runtime.plugins.base import PLUGINS, Plugin
 from llmctl.runtime.plugins.rescale import Rescale, at_true_scale
 from llmctl.runtime.weights.linear import Linear
-from llmctl.runtime.weights.reading import read_linear
+from llmctl.runtime.weights.reading import holds_matrix, read_linear
 from llmctl.runtime.weights.tensors import open_tensors
 
 
@@ -98,7 +98,7 @@ class WeightReader:
         return LayerReader(self._checkpoint, self._tensors, index, self._dtype, self._device, self._prepare)
 
     def _holds_head(self) -> bool:
-        return any(f"{HEAD}.{kind}" in self._tensors for kind in ("weight", "qweight", "weight_packed"))
+        return holds_matrix(self._tensors, HEAD)
 
     def _own_head(self, embedding: torch.Tensor) -> Linear | None:
         """As in `transformers`, a stored head that differs from the embedding overrules the tied flag."""

@@ -14,8 +14,10 @@ from llmctl.runtime.weights.experts import Encoding, ExpertWeights
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_groups import block_counts
 from llmctl.runtime.weights.fp8_linear import ChannelLinear, Fp8Linear
+from llmctl.runtime.weights.int4 import Int4Linear
 from llmctl.runtime.weights.linear import Linear
-from llmctl.runtime.weights.reading import read_linear
+from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
+from llmctl.runtime.weights.reading import holds_matrix, read_linear
 from llmctl.runtime.weights.tensors import Tensors
 
 
@@ -31,9 +33,11 @@ class ExpertReader:
         self._count, self._hidden, self._inner = whole.num_experts, whole.hidden_size, whole.intermediate_size
         self._share = checkpoint.share(own.intermediate_size, whole.intermediate_size)
         modules = [f"model.layers.{layer}.{module}" for module in (whole.module, "mlp")]
-        routers = [pair for pair in product(modules, ROUTERS) if "{}.{}.weight".format(*pair) in tensors]
+        routers = [pair for pair in product(modules, ROUTERS) if holds_matrix(tensors, ".".join(pair))]
         self._module, self._router = routers[0] if routers else (modules[0], ROUTERS[0])
-        separate = [names for names in SEPARATE if f"{self._module}.experts.0.{names[0]}.weight" in tensors]
+        separate = [
+            names for names in SEPARATE if holds_matrix(tensors, f"{self._module}.experts.0.{names[0]}")
+        ]
         stacked = [names for names in STACKED if f"{self._module}.{names[0]}" in tensors]
         # Where nothing is found, reading the first spelling says what is missing.
         self._names, self._stacked = (
@@ -84,7 +88,16 @@ class ExpertReader:
             return Encoding.FP8_BLOCKS
         if isinstance(linear, Fp8Linear):
             return Encoding.FP8 if linear.input_scale else Encoding.FP8_DYNAMIC
-        assert type(linear) is Linear  # `algo_problem` has refused the other formats.
+        if isinstance(linear, Nvfp4Linear):
+            return Encoding.NVFP4
+        if isinstance(linear, Int4Linear) and linear.order is None and linear.smoothing is None:
+            return Encoding.INT4
+        if type(linear) is not Linear:
+            raise InputError(
+                f"{self._checkpoint.folder}: the experts' kernels can't run {linear.name}, since its inputs "
+                "are reordered or smoothed, or since a rank's share of them is no multiple of 32; "
+                "use the model's FP8 checkpoint, or in the last case lower build.tensor_parallel_size"
+            )
         return Encoding.PLAIN
 
     def _stack(self, parts: Sequence[Part]) -> ExpertWeights:
@@ -129,6 +142,10 @@ def _fields(linear: Linear) -> dict[str, torch.Tensor]:
     """One projection's entries in `ExpertWeights`."""
     if isinstance(linear, BlockLinear):
         return {"weight": linear.weight, "block_scales": linear.scales}
+    if isinstance(linear, Nvfp4Linear):
+        return {"weight": linear.weight, "scales": linear.scales, "groups": linear.groups}
+    if isinstance(linear, Int4Linear):
+        return {"weight": linear.weight, "groups": linear.groups_by_span()}
     if isinstance(linear, ChannelLinear):
         return {"weight": linear.weight, "scales": linear.scales}
     if isinstance(linear, Fp8Linear):

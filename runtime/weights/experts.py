@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.weights import mxfp4
+from llmctl.runtime.weights import int4, mxfp4, nvfp4
 from llmctl.runtime.weights.fp8 import quantize, widen, widen_weights
 from llmctl.runtime.weights.fp8_groups import IN_GROUPS, dequantize_blocks
+from llmctl.runtime.weights.spans import to_codes
 
 
 class Encoding(IntEnum):
@@ -21,6 +22,8 @@ class Encoding(IntEnum):
     MXFP4 = 3
     FP8_DYNAMIC = 4
     """Scales for each tensor or output, and none for the input. It runs as blocks whose scales are 1."""
+    NVFP4 = 5
+    INT4 = 6
 
     def tensors(self, biased: bool) -> tuple[str, ...]:
         """The fields of `ExpertWeights` that hold a tensor."""
@@ -33,6 +36,8 @@ _SCALES = {
     Encoding.FP8_BLOCKS: ("block_scales",),
     Encoding.MXFP4: ("scales", "exponents"),
     Encoding.FP8_DYNAMIC: ("scales", "block_scales"),
+    Encoding.NVFP4: ("scales", "groups"),
+    Encoding.INT4: ("groups",),
 }
 
 
@@ -41,7 +46,7 @@ class ExpertWeights(NamedTuple):
 
     encoding: Encoding
     weight: torch.Tensor
-    """`[experts, parts, out, in]`. MXFP4 has words in place of inputs, as mxfp4.py describes."""
+    """`[experts, parts, out, in]`. Four-bit weights have words in place of inputs: see spans.py."""
     scales: torch.Tensor | None = None
     """Float32 `[experts, parts, out]`: multiplies the sums."""
     input_scales: torch.Tensor | None = None
@@ -51,12 +56,18 @@ class ExpertWeights(NamedTuple):
     exponents: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     """Float32 `[experts, parts, out]`."""
+    groups: torch.Tensor | None = None
+    """For each expert and part, an `Nvfp4Linear`'s `groups`, or an `Int4Linear`'s `groups_by_span`."""
 
     def dense(self, expert: int) -> torch.Tensor:
-        """The float32 `[parts * out, in]` matrix that one expert's weights stand for. MXFP4 pads it."""
+        """The float32 `[parts * out, in]` matrix that one expert's weights stand for. Spans pad it."""
         weight = self.weight[expert]
         if self.exponents is not None:
             weight = mxfp4.unpack(weight, self.exponents[expert])
+        elif self.groups is not None and self.encoding == Encoding.NVFP4:
+            weight = nvfp4.unpack(weight, self.groups[expert])
+        elif self.groups is not None:
+            weight = int4.dequantize(to_codes(weight), self.groups[expert])
         elif self.block_scales is not None:
             weight = dequantize_blocks(weight, self.block_scales[expert])
         if self.scales is not None:

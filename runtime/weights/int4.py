@@ -10,10 +10,8 @@ import torch.nn.functional as F
 
 from llmctl.runtime.weights.linear import Linear
 from llmctl.runtime.weights.onnx_ops import OnnxOps
+from llmctl.runtime.weights.spans import RUN, SPAN, to_codes, to_words
 
-RUN = 32
-"""So many neighbouring inputs always share a group."""
-SPAN = 4 * RUN
 LARGEST_ONNX_BLOCK = 128
 
 
@@ -21,9 +19,7 @@ LARGEST_ONNX_BLOCK = 128
 class Int4Linear(Linear):
     """`(x * smoothing)[:, order] @ ((codes - zero) * scale).T + bias`, with codes from 0 to 15.
 
-    `weight` is int16. Each row is cut into spans of four runs, and a span's word `j` holds the code `j` of
-    each run, the first in its lowest bits. So one mask and one shift turn a tile of words into a tile of a
-    run's weights, with nothing moving between a GPU's threads. The last span is padded.
+    `weight` holds the codes as spans.py describes. A run's inputs always share a group.
     """
 
     OUTPUT_AXES: ClassVar[Mapping[str, int]] = {"weight": 0, "groups": 1}
@@ -63,12 +59,10 @@ class Int4Linear(Linear):
             places = inputs + (filling.cumsum(0) - filling).repeat_interleave(counts)
             codes = zeros.to(torch.uint8).T[:, owners].index_copy_(1, places, codes[:, order])
             order = torch.zeros_like(owners).index_copy_(0, places, order)
-        runs = F.pad(codes, (0, -len(owners) % SPAN)).unflatten(1, (-1, 4, RUN)).unbind(2)
-        words = torch.stack([runs[0] | runs[1] << 4, runs[2] | runs[3] << 4], dim=3)
         groups = torch.stack([scales.to(dtype), zeros.to(dtype)], dim=2)[owners[::group_size]]
         return cls(
             name,
-            words.flatten(1).contiguous().view(torch.int16),
+            to_words(codes),
             groups=groups.contiguous(),
             group_size=group_size,
             order=None if in_place else order.int(),
@@ -82,12 +76,16 @@ class Int4Linear(Linear):
 
     def codes(self) -> torch.Tensor:
         """`[out, depth]`, as uint8."""
-        low, high = self.weight.view(torch.uint8).unflatten(1, (-1, RUN, 2)).unbind(3)
-        return torch.stack([low & 15, low >> 4, high & 15, high >> 4], dim=2).flatten(1)[:, : self.depth]
+        return to_codes(self.weight)[:, : self.depth]
+
+    def groups_by_span(self) -> torch.Tensor:
+        """`groups`, repeated and padded so that each span has one, two or four of its own."""
+        size = math.gcd(self.group_size, SPAN)
+        groups = self.groups.repeat_interleave(self.group_size // size, dim=0)
+        return F.pad(groups, (0, 0, 0, 0, 0, -self.depth % SPAN // size))
 
     def dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        scales, zeros = self.groups.float().permute(2, 1, 0)[..., None]
-        matrix = self.codes().float().unflatten(1, (-1, self.group_size)).sub_(zeros).mul_(scales).flatten(1)
+        matrix = dequantize(self.codes(), self.groups)
         if self.order is not None:
             matrix = matrix.new_zeros(self.width, self.inputs).index_add_(1, self.order, matrix)
         return (matrix if self.smoothing is None else matrix.mul_(self.smoothing)).to(dtype)
@@ -127,6 +125,12 @@ class Int4Linear(Linear):
             and _same(other.order, self.order)
             and _same(other.smoothing, self.smoothing)
         )
+
+
+def dequantize(codes: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    """The float32 values of `[..., out, in]` codes under `[..., groups, out, 2]` scales and zeros."""
+    scales, zeros = groups.float().transpose(-3, -2).split(1, dim=-1)
+    return codes.float().unflatten(-1, (scales.shape[-2], -1)).sub_(zeros).mul_(scales).flatten(-2)
 
 
 def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:

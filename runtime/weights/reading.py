@@ -19,6 +19,11 @@ from llmctl.runtime.weights.tensors import Tensors
 logger = logging.getLogger(__name__)
 
 
+def holds_matrix(tensors: Tensors, module: str) -> bool:
+    """Under any format's name."""
+    return any(f"{module}.{kind}" in tensors for kind in ("weight", "qweight", "weight_packed"))
+
+
 def read_linear(
     checkpoint: Checkpoint,
     tensors: Tensors,

@@ -1,5 +1,6 @@
 """Where a checkpoint's tensors come from: safetensors files, or a seed."""
 
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -117,52 +118,63 @@ class RandomTensors:
     WEIGHT_SCALE = 5 * STD / FP8_MAX
     ACTIVATION_SCALE = 32 / FP8_MAX
     INT4_SCALE = 3 * STD / 7
+    NVFP4_SCALE = STD / 3
     MXFP4_EXPONENT = 120
     """Under 2 ** (120 - 127), evenly drawn codes have about the deviation `STD`."""
     QUANTIZED = QUANTIZED
 
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
-        self._algo, self._storage = checkpoint.algo, checkpoint.storage
-        self._tied = checkpoint.config.tied_embeddings
+        self._storage, self._tied = checkpoint.storage, checkpoint.config.tied_embeddings
         draws = torch.randn(self.POOL, generator=torch.Generator().manual_seed(seed)) * self.STD
-        self._plain = draws.bfloat16().to(device)
-        if self._algo == "int4_awq":
+        self._pools = {algo: self._encoded(draws, algo).to(device) for algo in {"none", *checkpoint.algos}}
+
+    def _encoded(self, draws: torch.Tensor, algo: str) -> torch.Tensor:
+        if algo == "int4_awq":
             codes = (draws / self.INT4_SCALE).round().clamp(-7, 7).to(torch.int8).view(torch.uint8)
-            self._projections = (codes & 15 | codes.flip(0) << 4).to(device)
-        elif self._algo == "mxfp4":
-            self._projections = draws.view(torch.uint8)[1::4].to(device)  # From the middle of each mantissa.
-        else:
-            self._projections = (
-                quantize(draws, self.WEIGHT_SCALE).to(device) if self._algo == "fp8" else self._plain
-            )
+            return codes & 15 | codes.flip(0) << 4
+        if algo in ("mxfp4", "nvfp4"):
+            return draws.view(torch.uint8)[1::4].contiguous()  # From the middle of each mantissa.
+        return quantize(draws, self.WEIGHT_SCALE) if algo == "fp8" else draws.bfloat16()
 
     def __contains__(self, name: str) -> bool:
         if name.endswith("pre_quant_scale"):  # `quantize` folds the others into what precedes them.
-            return name.endswith("o_proj.pre_quant_scale")
-        if name.endswith(("weight_scale", "weight_scale_inv")):  # Stacked experts have `_` for the dot.
-            return self._is_quantized(name.rpartition("weight_scale")[0][:-1])
+            return (
+                name.endswith("o_proj.pre_quant_scale")
+                and self._algo_of(name.rpartition(".")[0]) == "int4_awq"
+            )
+        if name.endswith(("weight_scale", "weight_scale_inv")):
+            return self._algo_of(name) != "none"
         return not name.startswith("lm_head") or (name == "lm_head.weight" and not self._tied)
 
     def read(self, name: str, shape: tuple[int, ...], block: tuple[slice, ...] = ()) -> torch.Tensor:
         if name.endswith("_proj_scales"):
-            return self._projections.new_full(shape, self.MXFP4_EXPONENT)[block]
-        module = name.removesuffix(".weight").removesuffix("_blocks")
-        pool = self._projections if self._is_quantized(module) else self._plain
+            return self._pools["mxfp4"].new_full(shape, self.MXFP4_EXPONENT)[block]
+        is_scale, algo = name.endswith(("weight_scale", "weight_scale_inv")), self._algo_of(name)
+        pool = self._pools["none" if is_scale else algo]
         size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % self.POOL
         laps = cdiv(start + size, self.POOL)
         values = pool.expand(laps, -1).reshape(-1)[start : start + size].view(shape)[block].contiguous()
-        if name.endswith(("weight_scale", "weight_scale_inv")) and self._algo == "fp8":
-            return (values + 1).float() * self.WEIGHT_SCALE
-        if name.endswith("weight_scale"):
-            return (values + 1) * self.INT4_SCALE
+        if is_scale and algo == "nvfp4":
+            return quantize(8 * values + 1, 1.0)
+        if is_scale:
+            return (
+                (values + 1).float() * self.WEIGHT_SCALE if algo == "fp8" else (values + 1) * self.INT4_SCALE
+            )
         if name.endswith("conv1d.weight"):  # With so few taps, smaller ones would silence the layer.
             return values * (0.5 / self.STD)
         return values + 1 if name.endswith(("norm.weight", "pre_quant_scale")) else values.clone()
 
-    def _is_quantized(self, module: str) -> bool:
-        return module.endswith(QUANTIZED) and bool(self._storage and self._storage.of(module))
+    def _algo_of(self, name: str) -> str:
+        """Of a module, its weights or their scales. A head is quantized only if the config lists it."""
+        module = re.sub(r"(\.weight|_blocks|[._]weight_scale(_inv)?)$", "", name)
+        scheme = self._storage and self._storage.of(module)
+        return (
+            scheme.algo if scheme and (scheme is not self._storage or module.endswith(QUANTIZED)) else "none"
+        )
 
     def scale(self, name: str) -> float:
+        if name.endswith("weight_scale_2"):
+            return self.NVFP4_SCALE
         return self.WEIGHT_SCALE if name.endswith("weight_scale") else self.ACTIVATION_SCALE
 
     def kept_open(self) -> AbstractContextManager[None]:

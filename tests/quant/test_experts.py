@@ -57,10 +57,9 @@ def test_experts_that_saw_no_token_are_counted_and_get_safe_scales(tmp_path, cap
     assert stored.item() == pytest.approx(peak / 448, rel=0.01)
 
 
-@pytest.mark.parametrize("weights", ["pretrained", "random"])
-def test_int4_is_refused_before_any_work(weights, tmp_path):
-    values = {"model": tiny_experts(tmp_path / "model", "mixtral"), "weights": weights}
-    with pytest.raises(InputError, match="int4_awq is not supported for a model with experts; use algo: fp8"):
+def test_int4_is_refused_before_any_work(tmp_path):
+    values = {"model": tiny_experts(tmp_path / "model", "mixtral")}
+    with pytest.raises(InputError, match="int4_awq can't calibrate a model with experts; use algo: fp8"):
         quant.quantize(load_recipe(values=values | {"quantization": {"algo": "int4_awq"}}), tmp_path / "out")
 
 
@@ -71,6 +70,7 @@ def test_int4_is_refused_before_any_work(weights, tmp_path):
         ("granitemoe", {"algo": "fp8"}, Encoding.FP8),
         ("mxfp4", None, Encoding.MXFP4),
         ("mxfp4", {"algo": "fp8"}, Encoding.FP8),
+        ("qwen3_moe", {"algo": "int4_awq"}, Encoding.INT4),
         ("blocks", None, Encoding.FP8_BLOCKS),
         ("blocks", {"algo": "fp8"}, Encoding.FP8),
     ],

@@ -65,7 +65,7 @@ class ExpertsSpec(BlockSpec):
         return rest.removesuffix(".weight") in ROUTERS or any(rest in names for names in STACKED)
 
     def algo_problem(self, algo: str) -> str | None:
-        return None if algo in ("none", "fp8") else f"{algo} is not supported for a model with experts"
+        return "mxfp4 is supported only for gpt-oss's experts" if algo == "mxfp4" else None
 
     def split_problem(self, ranks: int) -> str | None:
         if self.intermediate_size % ranks:

@@ -19,7 +19,7 @@ class Storage:
     """The format's key in the registry."""
     algo: str
     group_size: int | None = None
-    """How many inputs share an INT4 scale. None is all of them."""
+    """How many inputs share the scale of four-bit weights. None is all of them."""
     granularity: str | None = field(default=None, kw_only=True)
     """What shares the scale of an FP8 weight: its `tensor`, its `channel` or its `block`."""
 
@@ -30,6 +30,11 @@ class Storage:
     def of(self, module: str) -> "Storage | None":
         """How the config says that this projection is stored. None if it says that it is not quantized."""
         return self
+
+    @property
+    def not_for_experts(self) -> str | None:
+        """What to call this variant, if the experts' kernels can't run it."""
+        return None
 
     def renamed(self, own_name: Callable[[str], str | None]) -> Self:
         """With the modules that the config names called as llmctl calls them."""

@@ -9,6 +9,8 @@ from llmctl.runtime.checkpoint.formats.base import Storage, declared_group_size
 WEIGHTS = {"FP8 per tensor": False, "FP8 per channel": True}
 INPUTS = {"FP8 per tensor": False, "dynamic FP8 per token": True}
 INT4_WEIGHTS = {f"{kind}INT4 per {unit}" for kind in ("", "asymmetric ") for unit in ("group", "channel")}
+NVFP4 = {"FP4 per tensor_group of 16", "FP4 per tensor_group of 16 (float8_e4m3fn scales)"}
+PACKINGS = dict.fromkeys(INT4_WEIGHTS, ("pack-quantized",)) | dict.fromkeys(NVFP4, ("nvfp4-pack-quantized",))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,10 @@ class Int4Storage(Storage):
     desc_act: bool
     """Whether the inputs were grouped by their activations' sizes, as `weight_g_idx` then records."""
 
+    @property
+    def not_for_experts(self) -> str | None:
+        return "compressed-tensors with actorder: group" if self.desc_act and self.group_size else None
+
 
 def declare(config: dict[str, Any]) -> Storage | None:
     """A checkpoint without groups has quantized only its KV cache."""
@@ -32,7 +38,8 @@ def declare(config: dict[str, Any]) -> Storage | None:
     }
     packings = {group.get("format") or config.get("format", "float-quantized") for group in groups}
     is_int4 = any(weights in INT4_WEIGHTS for weights, _ in schemes)
-    packed = sorted(packings - ({"pack-quantized"} if is_int4 else {"float-quantized", "naive-quantized"}))
+    fitting = (PACKINGS.get(weights, ("float-quantized", "naive-quantized")) for weights, _ in schemes)
+    packed = sorted(packings.difference(*fitting))
     layouts = {_int4_storage(group["weights"]) for group in groups if is_int4 and group.get("weights")}
     targets = [target for group in groups for target in group.get("targets") or ()]
     strange = [scheme for scheme in sorted(schemes) if not _is_supported(*scheme)]
@@ -48,14 +55,16 @@ def declare(config: dict[str, Any]) -> Storage | None:
     ):
         if refused:
             raise InputError(
-                f"compressed-tensors {variant} is not supported, only packed INT4 weights (W4A16), or FP8 "
-                "weights per tensor or channel with FP8 inputs, static per tensor or dynamic per token"
+                f"compressed-tensors {variant} is not supported, only packed INT4 weights (W4A16), NVFP4, or "
+                "FP8 weights per tensor or channel with FP8 inputs, static per tensor or dynamic per token"
             )
     if not schemes:
         return None
     if is_int4:
         return layouts.pop()
     weights, inputs = schemes.pop()
+    if weights in NVFP4:
+        return Storage("compressed-tensors", "nvfp4", 16)
     return Fp8Storage(
         "compressed-tensors",
         "fp8",
@@ -66,6 +75,8 @@ def declare(config: dict[str, Any]) -> Storage | None:
 
 
 def _is_supported(weights: str, inputs: str) -> bool:
+    if weights in NVFP4:
+        return inputs == "unquantized" or inputs.removeprefix("dynamic ") in NVFP4
     return inputs == "unquantized" if weights in INT4_WEIGHTS else weights in WEIGHTS and inputs in INPUTS
 
 
@@ -90,6 +101,8 @@ def describe_scheme(arguments: dict[str, Any] | None) -> str:
         "per",
         arguments.get("strategy") or ("channel" if size == -1 else "group" if size else "tensor"),
     ]
+    if words[-1] == "tensor_group":
+        words.append(f"of {size}")
     scale_type = str(arguments.get("scale_dtype") or "float32").removeprefix("torch.")
     if scale_type not in ("float32", "float16", "bfloat16"):
         words.append(f"({scale_type} scales)")

@@ -16,6 +16,10 @@ class GptqStorage(Storage):
     packing: str
     desc_act: bool
 
+    @property
+    def not_for_experts(self) -> str | None:
+        return "GPTQ with desc_act" if self.desc_act and self.group_size else None
+
 
 def declare(config: dict[str, Any]) -> Storage:
     """`sym` needs no handling: a symmetric checkpoint stores its zeros too."""

@@ -1,24 +1,23 @@
-"""INT4 GEMMs on a GPU: our kernel, or cuBLAS on an unpacked copy where there are many rows."""
+"""INT4 and NVFP4 GEMMs on a GPU: our kernel, or cuBLAS on an unpacked copy where there are many rows."""
 
 import torch
 import torch.nn.functional as F
 
 from llmctl.runtime.kernels import int4, tuning
 from llmctl.runtime.kernels.gemms.base import GpuGemm
-from llmctl.runtime.weights.int4 import Int4Linear
 
 
-class Int4Gemm(GpuGemm[Int4Linear]):
+class Int4Gemm(GpuGemm[int4.Packed]):
     """The kernels widen the codes to 16 bits, so float32 runs without them."""
 
-    def plain(self, x: torch.Tensor, linear: Int4Linear) -> torch.Tensor:
+    def plain(self, x: torch.Tensor, linear: int4.Packed) -> torch.Tensor:
         if self.dtype == torch.float32:
             return super().plain(x, linear)
         if tiles := tuning.int4_tiles(len(x), linear, gated=False):
             return int4.linear(x, linear, tiles)
-        return F.linear(int4.arranged(x, linear), int4.unpacked(linear), linear.bias)
+        return F.linear(int4.arranged(x, linear), int4.unpacked(linear, self.dtype), linear.bias)
 
-    def gated(self, x: torch.Tensor, gate_up: Int4Linear, scale: float | None) -> torch.Tensor | None:
+    def gated(self, x: torch.Tensor, gate_up: int4.Packed, scale: float | None) -> torch.Tensor | None:
         if scale or self.dtype == torch.float32:
             return None
         tiles = tuning.int4_tiles(len(x), gate_up, gated=True)

@@ -11,6 +11,8 @@ from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_groups import GROUP
 from llmctl.runtime.weights.fp8_linear import Fp8Linear
+from llmctl.runtime.weights.nvfp4 import GROUP as NVFP4_GROUP
+from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
 from llmctl.runtime.weights.tensors import Tensors
 
 
@@ -74,6 +76,20 @@ def _touched(group_of: torch.Tensor) -> tuple[slice, torch.Tensor]:
 
 def read_fp8(tensors: Tensors, part: Part) -> torch.Tensor:
     return read_as(tensors, f"{part.name}.weight", part.shape, (part.rows, part.columns), FP8)
+
+
+def read_nvfp4(tensors: Tensors, part: Part, name: str, scale: float) -> Nvfp4Linear:
+    """`name` holds the codes, two inputs in a byte, the first in its low half."""
+    (rows, depth), columns = part.shape, part.columns
+    if columns.start % NVFP4_GROUP or columns.stop % NVFP4_GROUP:
+        raise InputError(
+            f"{part.name} is NVFP4 in groups of {NVFP4_GROUP}, which don't divide a rank's "
+            f"{columns.stop - columns.start} inputs; lower build.tensor_parallel_size"
+        )
+    codes = read_codes(tensors, name, part.shape, (part.rows, columns), 1, (0, 1))
+    block = part.rows, slice(columns.start // NVFP4_GROUP, columns.stop // NVFP4_GROUP)
+    scales = read_as(tensors, f"{part.name}.weight_scale", (rows, depth // NVFP4_GROUP), block, FP8)
+    return Nvfp4Linear.pack(part.name, codes, scales, scale)
 
 
 def blocks_of(part: Part) -> tuple[slice, ...]:

@@ -1,13 +1,15 @@
-"""Reading FP8 and INT4 weights in the compressed-tensors format."""
+"""Reading FP8, INT4 and NVFP4 weights in the compressed-tensors format."""
 
 import torch
 
 from llmctl.runtime.checkpoint.folder import Part
+from llmctl.runtime.checkpoint.formats.base import Storage
 from llmctl.runtime.checkpoint.formats.compressed_tensors import Fp8Storage, Int4Storage
 from llmctl.runtime.weights.formats.codes import (
     listed_groups,
     read_codes,
     read_fp8,
+    read_nvfp4,
     read_static_fp8,
     regular_groups,
 )
@@ -17,14 +19,15 @@ from llmctl.runtime.weights.linear import Linear
 from llmctl.runtime.weights.tensors import Tensors
 
 
-def read(
-    storage: Fp8Storage | Int4Storage, tensors: Tensors, part: Part, dtype: torch.dtype
-) -> Linear | None:
+def read(storage: Storage, tensors: Tensors, part: Part, dtype: torch.dtype) -> Linear | None:
     name = f"{part.name}.weight_scale"
     if name not in tensors:
         return None
     if isinstance(storage, Int4Storage):
         return _read_int4(storage, tensors, part, dtype)
+    if not isinstance(storage, Fp8Storage):  # The global scale divides, where ModelOpt's multiplies.
+        scale = 1 / tensors.scale(f"{part.name}.weight_global_scale")
+        return read_nvfp4(tensors, part, f"{part.name}.weight_packed", scale)
     if not (storage.per_channel or storage.per_token):
         return read_static_fp8(tensors, part)
     weight = read_fp8(tensors, part)

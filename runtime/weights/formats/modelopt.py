@@ -1,16 +1,19 @@
-"""Reading ModelOpt's exports: FP8, and INT4 by AWQ."""
+"""Reading ModelOpt's exports: FP8, NVFP4, INT4 by AWQ, and mixtures of them."""
 
 from dataclasses import replace
 
 import torch
 
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Part
 from llmctl.runtime.checkpoint.formats.base import Storage
+from llmctl.runtime.checkpoint.formats.modelopt import MixedStorage
 from llmctl.runtime.weights.block_linear import BlockLinear
 from llmctl.runtime.weights.formats.codes import (
     blocks_of,
     read_codes,
     read_fp8,
+    read_nvfp4,
     read_static_fp8,
     regular_groups,
 )
@@ -24,9 +27,16 @@ from llmctl.runtime.weights.tensors import Tensors
 def read(storage: Storage, tensors: Tensors, part: Part, dtype: torch.dtype) -> Linear | None:
     if f"{part.name}.weight_scale" not in tensors:
         return None
-    if storage.algo == "fp8":
-        return _read_fp8(storage, tensors, part)
-    return _read_int4(storage, tensors, part, dtype)
+    scheme = storage.of(part.name) if isinstance(storage, MixedStorage) else storage
+    if scheme is None:
+        raise InputError(
+            f"{part.name} has a weight_scale, but quantized_layers does not say how it is stored"
+        )
+    if scheme.algo == "fp8":
+        return _read_fp8(scheme, tensors, part)
+    if scheme.algo == "nvfp4":
+        return read_nvfp4(tensors, part, f"{part.name}.weight", tensors.scale(f"{part.name}.weight_scale_2"))
+    return _read_int4(scheme, tensors, part, dtype)
 
 
 def _read_fp8(storage: Storage, tensors: Tensors, part: Part) -> Linear:

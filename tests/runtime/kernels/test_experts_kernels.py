@@ -70,6 +70,12 @@ def test_overloaded_and_empty_experts(encoding, tiles, monkeypatch):
     assert error_of(plugin, state, x) < tolerance(encoding, F16)
 
 
+@pytest.mark.parametrize("group_size", [32, 64])
+def test_int4_with_several_groups_in_a_span(group_size):
+    plugin, state = experts_case(RAGGED, Encoding.INT4, F16, DEVICE, group_size=group_size)
+    assert error_of(plugin, state, routed_tokens(3, plugin, state)) < tolerance(Encoding.INT4, F16)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_routes_list_each_assignment_once_whatever_the_rows_hold():
     plugin, state = experts_case(Shape(64, 16, 20, 3), Encoding.PLAIN, F32, DEVICE)

@@ -10,7 +10,7 @@ from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.kernels import int4, tuning
 from llmctl.runtime.kernels.tuning import Int4Tiles
 from tests.interpreter import mend_interpreter
-from tests.kernel_cases import int4_case, random_tensor, relative_error
+from tests.kernel_cases import int4_case, nvfp4_case, random_tensor, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
@@ -32,15 +32,20 @@ def seeded(monkeypatch):
         (96, 32, {"biased": True}, Int4Tiles(16, 64, 1, 4, 3, 4096)),
         (256, 256, {"smoothed": True}, Int4Tiles(2, 16, 1, 1, 3)),
         (200, 48, {"shuffled": True, "smoothed": True}, Int4Tiles(8, 32, 1, 1, 3)),
+        (512, 16, {}, Int4Tiles(2, 32, 2, 2, 3, 1024)),  # NVFP4.
+        (176, 16, {"biased": True}, Int4Tiles(16, 64, 1, 4, 3)),
     ],
 )
 def test_every_path_computes_the_product_of_the_unpacked_codes(inputs, group_size, options, tiles):
-    linear, matrix = int4_case(72, inputs, group_size, F16, DEVICE, **options)
+    if group_size == 16:
+        linear, matrix = nvfp4_case(72, inputs, F16, DEVICE, **options)
+    else:
+        linear, matrix = int4_case(72, inputs, group_size, F16, DEVICE, **options)
     x = random_tensor((3, inputs), F16, DEVICE)
     expected = x.float() @ matrix.T + (0 if linear.bias is None else linear.bias)
     assert relative_error(linear.dense(), matrix) < 1e-6
     assert relative_error(int4.linear(x, linear, tiles), expected) < 1e-3
-    unpacked = F.linear(int4.arranged(x, linear), int4.unpacked(linear), linear.bias)
+    unpacked = F.linear(int4.arranged(x, linear), int4.unpacked(linear, F16), linear.bias)
     assert relative_error(unpacked, expected) < 1e-3
     gated = plain_ops.swiglu(expected, (1.0, 1.0), None)
     assert relative_error(int4.linear(x, linear, tiles, gate=True), gated) < 2e-3

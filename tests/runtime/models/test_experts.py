@@ -203,8 +203,8 @@ def test_the_experts_that_a_step_touches_are_those_of_even_routing(tokens, model
         (None, {"num_local_experts": 10**9}, "at most 1024 experts"),
         (
             None,
-            {"quantization_config": {"quant_method": "gptq", "bits": 4}},
-            "int4_gptq is not supported for a",
+            {"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True}},
+            "experts in GPTQ with desc_act are not supported",
         ),
         (None, {"num_local_experts": 11}, r"holds model.layers.0.mlp.experts.11.*has no place"),
         (None, {"layer_types": ["sliding_attention"] * 2}, "this model runs only full_attention"),

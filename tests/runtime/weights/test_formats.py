@@ -212,6 +212,13 @@ def test_damage_is_named(name, change, said, made, tmp_path):
 AWQ, GPTQ = {"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}
 W4A16 = {"weights": {"type": "int", "num_bits": 4, "strategy": "group"}}
 KV_FP8 = {"type": "float", "num_bits": 8}
+FP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+EXPERTS = "model.layers.0.mlp.experts"
+
+
+def mixed(algos):
+    layers = {module: {"quant_algo": algo} for module, algo in algos.items()}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
 
 
 def with_group(**keys):
@@ -251,6 +258,17 @@ REFUSED = [
     ({"bits": 4, "group_size": 64}, "with bits, group_size but no quant_method"),
     ({"quant_method": "modelopt", "quantized_layers": {"x": {}}}, "quantized_layers without a quant_algo"),
     ({"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ is not supported"),
+    ({"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ is not supported"),
+    ({"quant_algo": "NVFP4", "group_size": 32}, "NVFP4 in blocks of 32"),
+    ({"quant_algo": "NVFP4", "kv_cache_quant_algo": "NVFP4"}, "KV cache in NVFP4"),
+    ({"quant_algo": "FP8_PB_WO", "group_size": 64}, "FP8_PB_WO in blocks of 64"),
+    (mixed({}), "needs quantized_layers"),
+    (mixed({"lm_head": "MXFP8"}), "lm_head: the weights format MXFP8"),
+    (mixed({"model.embed_tokens": "FP8"}), "with a quantized embedding"),
+    (mixed({f"{EXPERTS}.0.up_proj": "FP8", f"{EXPERTS}.1.up_proj": "NVFP4"}), "like the other experts"),
+    (with_group(weights={**FP4, "group_size": 32}, input_activations=None), "FP4 per tensor_group of 32"),
+    (with_group(weights=FP4), "FP4 per tensor_group of 16 weights and dynamic FP8"),
+    (with_group(weights=FP4, input_activations=None), "in the float-quantized format"),
     ({"quant_method": "bitsandbytes"}, "'bitsandbytes' checkpoints are not supported"),
 ]
 

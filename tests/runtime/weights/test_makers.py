@@ -18,6 +18,8 @@ from tests.engine_cases import tiny_checkpoint
 from tests.format_cases import TWIN, our_logits, reference_logits, rewrite, tiny_awq, tiny_gptq
 from tests.tiny_models import reference_model
 
+GPTQ_CASES = [(False, True, "llama"), (True, False, "llama"), (False, False, "qwen3_moe")]
+
 
 @pytest.fixture
 def packer(monkeypatch):
@@ -45,18 +47,19 @@ def assert_loads(folder):
     assert logit_error(our_logits(folder), reference_logits(reference_model(folder / TWIN))) < 1e-5
 
 
-def test_autoawq(packer, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_autoawq(family, packer, tmp_path):
     gemm = packer("awq.modules.linear.gemm", "awq", "awq.modules.linear").WQLinear_GEMM
 
     def pack(codes, scales, zeros, group_of):
         module = module_of(codes, scales, zeros, group_of)
         return gemm.from_linear(module, 4, 32, False, scales.T.float(), zeros.T).state_dict()
 
-    assert_loads(tiny_awq(tmp_path, pack=pack))
+    assert_loads(tiny_awq(tmp_path, pack=pack, family=family))
 
 
-@pytest.mark.parametrize(("desc_act", "sym"), [(False, True), (True, False)])
-def test_autogptq(desc_act, sym, packer, tmp_path):
+@pytest.mark.parametrize(("desc_act", "sym", "family"), GPTQ_CASES)
+def test_autogptq(desc_act, sym, family, packer, tmp_path):
     cuda = packer("auto_gptq.nn_modules.qlinear.qlinear_cuda", "auto_gptq", "auto_gptq.nn_modules")
 
     def pack(codes, scales, zeros, group_of):
@@ -64,12 +67,12 @@ def test_autogptq(desc_act, sym, packer, tmp_path):
         packed.pack(module_of(codes, scales, zeros, group_of), scales.float(), zeros.clone(), group_of.int())
         return packed.state_dict()
 
-    assert_loads(tiny_gptq(tmp_path, desc_act=desc_act, sym=sym, pack=pack))
+    assert_loads(tiny_gptq(tmp_path, desc_act=desc_act, sym=sym, pack=pack, family=family))
 
 
 @pytest.mark.parametrize("packing", ["gptq", "gptq_v2"])
-@pytest.mark.parametrize(("desc_act", "sym"), [(False, True), (True, False)])
-def test_gptqmodel(packing, desc_act, sym, tmp_path):
+@pytest.mark.parametrize(("desc_act", "sym", "family"), GPTQ_CASES)
+def test_gptqmodel(packing, desc_act, sym, family, tmp_path):
     config = pytest.importorskip("gptqmodel").QuantizeConfig(bits=4)
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
@@ -82,7 +85,7 @@ def test_gptqmodel(packing, desc_act, sym, tmp_path):
             convert_gptq_v2_to_v1_format_module(packed, config)
         return packed.state_dict()
 
-    assert_loads(tiny_gptq(tmp_path, packing=packing, desc_act=desc_act, sym=sym, pack=pack))
+    assert_loads(tiny_gptq(tmp_path, packing=packing, desc_act=desc_act, sym=sym, pack=pack, family=family))
 
 
 @pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC"])
