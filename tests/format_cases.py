@@ -76,7 +76,7 @@ def round_to_int4(weight, group_of, symmetric=False):
 def convert(folder, config, convert_weight, family="llama", skip=(), **overrides):
     """`convert_weight` gives a projection's stored tensors, and the matrix that they stand for."""
     make = tiny_experts if family in MODELS else tiny_checkpoint
-    plain = load_file(make(folder / TWIN, family, **overrides) / "model.safetensors")
+    plain = load_file(make(folder / TWIN, family, shard_size="1GB", **overrides) / "model.safetensors")
     shutil.copytree(folder / TWIN, folder, dirs_exist_ok=True)
     stored = dict(plain)
     for name in [name.removesuffix(".weight") for name in plain if PROJECTION.fullmatch(name)]:

@@ -53,7 +53,7 @@ EXPORTS = {
     "compressed int4": ("mixtral", partial(compressed_export, group={"0": W4A16})),
 }
 PACKED = {
-    "awq": partial(tiny_awq, family="mixtral", shard_size="1GB", num_local_experts=4, intermediate_size=64),
+    "awq": partial(tiny_awq, family="mixtral", num_local_experts=4, intermediate_size=64),
     "gptq": partial(tiny_gptq, family="qwen3_moe", desc_act=False, **SMALL),
     "gptq channel": partial(tiny_gptq, family="qwen3_moe", group_size=-1, **SMALL),
 }
