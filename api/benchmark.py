@@ -1,7 +1,6 @@
 """What `llmctl bench` does. All that can be wrong with its arguments is found before torch is imported."""
 
 import logging
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,17 +9,16 @@ from typing import Any
 
 from llmctl.api import pipeline
 from llmctl.api.arguments import expecting_adapters
-from llmctl.api.selection import Selection, meet_ranks
+from llmctl.api.selection import Selection
+from llmctl.api.sweeps import swept_recipes
 from llmctl.bench.adapters import adapter_sources
 from llmctl.bench.gates import BENCH_METRICS, Gate
 from llmctl.bench.report import Report, require_writable
-from llmctl.bench.sweep import Case, Setting, conclude, parse_sweeps
+from llmctl.bench.sweep import Case, conclude, parse_sweeps
 from llmctl.bench.workload import parse_request
 from llmctl.recipes.errors import InputError
-from llmctl.recipes.loader import load_recipe
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.data.corpus import check_local
-from llmctl.runtime.engine import Engine
 from llmctl.runtime.host import machine
 from llmctl.runtime.host.files import expand_path
 
@@ -55,7 +53,7 @@ def benchmark(
     settings = parse_sweeps(sweeps)
     if trace:
         require_writable(trace := expand_path(trace))
-    recipes, opened = _recipes(selection, values, settings)
+    recipes, opened = swept_recipes(selection, values, settings, or_last_built=True)
     if baseline is not None:
         _check_baseline(baseline, recipes)
     gates = _gates(require, recipes, baseline=bool(baseline), profile=bool(trace))
@@ -71,34 +69,6 @@ def benchmark(
     runs = run_series(cases, lambda recipe: pipeline.engine_for(recipe, opened), baseline=bool(baseline))
     report = conclude(runs, gates, each_backend=every_backend)
     return {**report, "skipped": skipped} if skipped else report
-
-
-def _recipes(
-    selection: Selection, values: dict[str, Any], settings: list[Setting]
-) -> tuple[list[Recipe], Engine | None]:
-    """A recipe for each setting of the sweep, and the engine if they all run on one that is built already."""
-    swept = settings[0].keys()
-    fixed = {*values, *(name for name in ("backend", "model", "recipe") if getattr(selection, name))}
-    if both := fixed & swept:
-        raise InputError(
-            f"{min(both).removeprefix('bench.')} is given by a flag and by --sweep; leave one out"
-        )
-    if values.get("bench.request_rate") == math.inf:
-        values = {**values, "bench.request_rate": None}
-    if "bench.dataset" in {*values, *swept}:  # The recipe's lengths are meant for its own workload.
-        kept = {override.partition("=")[0].strip() for override in selection.overrides or ()}
-        values = {**{key: None for key in ("bench.isl", "bench.osl") if key not in kept}, **values}
-    loaded = {
-        name: replace(selection, recipe=name).load(or_last_built=True)
-        for name in dict.fromkeys(setting.get("recipe", selection.recipe) for setting in settings)
-    }
-    recipes, opened = [], None
-    for setting in settings:
-        source, opened = loaded[setting.get("recipe", selection.recipe)]
-        varied = [f"{key}={value}" for key, value in setting.items() if key != "recipe"]
-        recipes.append(load_recipe(source, values=values, overrides=varied))
-        meet_ranks(recipes[-1], opened)
-    return recipes, opened
 
 
 def _goodput_limits(texts: Sequence[str]) -> dict[str, str]:

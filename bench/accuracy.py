@@ -65,7 +65,7 @@ def rouge(executor: InprocClient, articles: Sequence[str], summaries: Sequence[s
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
 
-    tokenizer, longest = _tokenizer(executor), executor.setup.limits.max_seq_len
+    tokenizer, longest = tokenizer_of(executor), executor.setup.limits.max_seq_len
     cue = tokenizer.encode(SUMMARY_CUE, add_special_tokens=False)
     prompts = [_ids(executor, article.strip() + SUMMARY_CUE, ARTICLE_TOKENS + 1) for article in articles]
     prompts = [
@@ -87,14 +87,14 @@ def rouge(executor: InprocClient, articles: Sequence[str], summaries: Sequence[s
     return {**result, **_sample(prompts, sum(len(output.token_ids) for output in outputs), summaries)}
 
 
-def _tokenizer(executor: InprocClient) -> Tokenizer:
+def tokenizer_of(executor: InprocClient) -> Tokenizer:
     if executor.tokenizer is None:
         raise InputError("this model has no tokenizer, so it can't be evaluated on text; `bench` needs none")
     return executor.tokenizer
 
 
 def _ids(executor: InprocClient, text: str, limit: int) -> list[int]:
-    tokenizer = _tokenizer(executor)
+    tokenizer = tokenizer_of(executor)
     with located(f"the record that starts {text[:60]!r}"):
         ids = tokenizer.encode(text, limit=limit)
         tokenizer.check_vocabulary(ids, executor.setup.checkpoint.config.vocab_size)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.bench.adapters import load_adapters
-from llmctl.bench.ceiling import Precision, count_work
+from llmctl.bench.ceiling import ModelCost, Precision, count_work
 from llmctl.bench.ideal_schedule import RequestShape
 from llmctl.bench.metrics import combine, measure
 from llmctl.bench.profile import profile_workload
@@ -87,12 +87,10 @@ def _ceiling(executor: InprocClient, workload: Workload, run: Run, reached: floa
         requests.append(
             RequestShape(len(request.prompt_token_ids), len(times), request.cached_tokens, drafted)
         )
-    algo, storage, group = setup.checkpoint.algo, setup.checkpoint.storage, None
-    if storage and algo.startswith("int4"):
-        group = storage.group_size or setup.checkpoint.config.hidden_size
-    precision = Precision(algo == "fp8", setup.dtype.itemsize, executor.cache_dtype.itemsize, group)
+    precision = Precision(setup.checkpoint.storage, setup.dtype.itemsize, executor.cache_dtype.itemsize)
     batch = min(setup.limits.max_batch_size, workload.config.concurrency or len(workload))
-    work = count_work(setup.checkpoint.whole_config, precision, requests, batch, setup.limits.max_num_tokens)
+    cost = ModelCost(setup.checkpoint.whole_config, precision)
+    work = count_work(cost, requests, batch, setup.limits.max_num_tokens)
     rates = rates_of(setup.device, setup.dtype).times(setup.num_devices)
     ceiling = work.output_tokens / work.seconds(rates)
     return {

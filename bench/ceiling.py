@@ -1,15 +1,17 @@
 """The highest throughput that a device allows a workload, from counted operations and bytes. No torch."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from llmctl.bench.ideal_schedule import RequestShape, Steps, ideal_steps
-from llmctl.runtime.checkpoint.blocks.base import MixerSpec
+from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.cache_specs import RecurrentState
 from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.formats.base import Storage
+from llmctl.runtime.checkpoint.weight_sizes import layer_matrices
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,12 @@ KNOWN_RATES = {
 
 @dataclass(frozen=True)
 class Precision:
-    fp8_weights: bool
+    storage: Storage | None
+    """How the layers' weights are quantized."""
     plain_bytes: int
     """The size of an activation, and of an unquantized weight."""
     kv_bytes: int
     """The size of a value in the KV cache."""
-    int4_group: int | None = None
-    """If the layers' weights are INT4, how many share a 16-bit scale."""
-
-    @property
-    def weight_bytes(self) -> float:
-        """The least that one of the layers' weights takes."""
-        if self.int4_group:
-            return 0.5 + 2 / self.int4_group
-        return 1 if self.fp8_weights else self.plain_bytes
 
 
 class GemmWork(NamedTuple):
@@ -56,7 +50,7 @@ class GemmWork(NamedTuple):
 
     fp8_flops: float
     plain_flops: float
-    """The head's, and the layers' unless they are FP8."""
+    """Of all weights but the FP8 ones."""
     weight_bytes: float
 
     def seconds(self, rates: Rates) -> float:
@@ -93,49 +87,60 @@ class Work:
         }
 
 
+class ModelCost:
+    """The work of one step, or of one request, of a model at a precision."""
+
+    def __init__(self, model: ModelConfig, precision: Precision) -> None:
+        self._precision, self._head = precision, model.vocab_size * model.hidden_size
+        self._mixers = Counter(layer.mixer for layer in model.layers)
+        self._flops = {True: 0.0, False: 0.0}
+        """For one token, by whether they are in FP8."""
+        self._bytes: dict[ExpertsSpec | None, float] = defaultdict(float)
+        for matrix, count in layer_matrices(model, precision.storage).items():
+            share = matrix.experts.top_k / matrix.experts.num_experts if matrix.experts else 1
+            self._flops[matrix.algo == "fp8"] += 2 * count * matrix.parameters * share
+            self._bytes[matrix.experts] += count * matrix.least_bytes(precision.plain_bytes)
+
+    def gemms(self, steps: Steps) -> GemmWork:
+        """A step reads only the experts that even routing touches, and the head only if it samples."""
+        repeats, tokens, sampled = steps
+        read = sum(
+            size * (experts.experts_touched(tokens) / experts.num_experts if experts else 1)
+            for experts, size in self._bytes.items()
+        )
+        read += self._head * self._precision.plain_bytes if sampled else 0
+        plain_flops = self._flops[False] * tokens + 2 * self._head * sampled
+        return GemmWork(repeats * self._flops[True] * tokens, repeats * plain_flops, repeats * read)
+
+    def mixers(self, request: RequestShape) -> tuple[float, float]:
+        """The arithmetic on a request's prompt besides its GEMMs, and the bytes that decoding it moves."""
+        flops = moved = 0.0
+        for mixer, layers in self._mixers.items():
+            flops += layers * mixer.flops_per_token * (request.input_tokens - request.cached_tokens)
+            if isinstance(cache := mixer.cache, RecurrentState):  # Each step reads it and writes it.
+                moved += (
+                    layers * 2 * cache.bytes_per_sequence(self._precision.plain_bytes) * request.decode_steps
+                )
+            else:
+                in_prompt, in_decode = _attended_pairs(request, cache.window)
+                flops += layers * mixer.flops_per_pair * in_prompt
+                moved += layers * cache.bytes_per_token(self._precision.kv_bytes) * in_decode
+        return flops, moved
+
+
 def count_work(
-    model: ModelConfig,
-    precision: Precision,
-    requests: Sequence[RequestShape],
-    max_batch_size: int,
-    max_num_tokens: int,
+    cost: ModelCost, requests: Sequence[RequestShape], max_batch_size: int, max_num_tokens: int
 ) -> Work:
     """The work of running `requests` in steps that stay within the two limits."""
     schedule = list(ideal_steps(requests, max_batch_size, max_num_tokens))
-    attention_flops = cache_bytes = 0.0
-    for mixer, layers in Counter(layer.mixer for layer in model.layers).items():
-        for request, count in Counter(requests).items():
-            flops, read = _mixer_work(mixer, precision, request)
-            attention_flops += layers * count * flops
-            cache_bytes += layers * count * read
+    mixers = [(count, *cost.mixers(request)) for request, count in Counter(requests).items()]
     return Work(
         output_tokens=sum(request.output_tokens for request in requests),
         steps=sum(steps.repeats for steps in schedule),
-        gemms=[_gemm_work(model, precision, steps) for steps in schedule],
-        attention_flops=attention_flops,
-        cache_bytes=cache_bytes,
+        gemms=list(map(cost.gemms, schedule)),
+        attention_flops=sum(count * flops for count, flops, _ in mixers),
+        cache_bytes=sum(count * moved for count, _, moved in mixers),
     )
-
-
-def _mixer_work(mixer: MixerSpec, precision: Precision, request: RequestShape) -> tuple[float, float]:
-    """One layer's arithmetic on a request's prompt besides its GEMMs, and the bytes that decoding moves."""
-    cache, flops = mixer.cache, mixer.flops_per_token * (request.input_tokens - request.cached_tokens)
-    if isinstance(cache, RecurrentState):  # Each step reads it and writes it.
-        return flops, 2 * cache.bytes_per_sequence(precision.plain_bytes) * request.decode_steps
-    in_prompt, in_decode = _attended_pairs(request, cache.window)
-    return flops + mixer.flops_per_pair * in_prompt, cache.bytes_per_token(precision.kv_bytes) * in_decode
-
-
-def _gemm_work(model: ModelConfig, precision: Precision, steps: Steps) -> GemmWork:
-    blocks = model.block_counts.items()
-    active_weights = sum(count * block.active_parameters for block, count in blocks)
-    layer_weights = sum(count * block.parameters_read(steps.tokens) for block, count in blocks)
-    head_weights = model.vocab_size * model.hidden_size if steps.sampled_tokens else 0
-    layer_flops, head_flops = 2 * active_weights * steps.tokens, 2 * head_weights * steps.sampled_tokens
-    fp8_flops = layer_flops if precision.fp8_weights else 0.0
-    weight_bytes = layer_weights * precision.weight_bytes + head_weights * precision.plain_bytes
-    one_step = (fp8_flops, layer_flops - fp8_flops + head_flops, weight_bytes)
-    return GemmWork(*(steps.repeats * amount for amount in one_step))
 
 
 def _attended_pairs(request: RequestShape, window: int) -> tuple[float, float]:

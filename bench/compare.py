@@ -57,7 +57,7 @@ def compare(
     """`max_regression` is in percent. With `force`, another device or workload is only a warning."""
     if old["kind"] != new["kind"]:
         raise InputError(f"the old report is from {old['kind']}, and the new one from {new['kind']}")
-    chosen = [find_metric(name, HIGHER_IS_BETTER, "--metric") for name in metrics]
+    chosen = [find_metric(name, {**HIGHER_IS_BETTER, **_task_scores(old)}, "--metric") for name in metrics]
     pairs = _pairs(old, new)
     differences = list(dict.fromkeys(each for _, *runs in pairs for each in _differences(*runs)))
     if differences and not force:
@@ -112,9 +112,18 @@ def _differences(old: Report, new: Report) -> list[str]:
     ]
 
 
+def _task_scores(report: Report) -> dict[str, Any]:
+    """The scores of lm-eval's tasks, and whether more of each is better."""
+    prefix = "lm_eval.higher_is_better."
+    return {
+        key.removeprefix(prefix): value for key, value in flatten(report).items() if key.startswith(prefix)
+    }
+
+
 def _changes(old: Report, new: Report, chosen: Sequence[str]) -> list[dict[str, Any]]:
     olds, news = flatten(old), flatten(new)
-    metrics = chosen or [metric for metric in DEFAULT_METRICS if olds.get(metric) is not None]
+    of_tasks = _task_scores(old)
+    metrics = chosen or [metric for metric in (*DEFAULT_METRICS, *of_tasks) if olds.get(metric) is not None]
     if not metrics:
         raise InputError("the old report holds no metric to compare; write it again")
     if not chosen and "output_tokens_per_s" in news:  # Every benchmark has it, so its absence is damage.
@@ -124,7 +133,7 @@ def _changes(old: Report, new: Report, chosen: Sequence[str]) -> list[dict[str, 
         before, after = _measurement(olds, metric, "old"), _measurement(news, metric, "new")
         percent = 100 / max(abs(before.value), 1e-9)
         change = (after.value - before.value) * percent
-        regression = -change if HIGHER_IS_BETTER[metric] else change
+        regression = -change if of_tasks.get(metric, HIGHER_IS_BETTER.get(metric)) else change
         noise = _noise(before, after, over_texts=f"{metric}_stderr" in news) * percent
         changes.append(
             {

@@ -6,8 +6,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from llmctl.bench.harness import HarnessTasks
 from llmctl.bench.report import Report, new_report
-from llmctl.recipes.errors import InputError
+from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.hub import fetch_model
@@ -47,34 +48,50 @@ class Task:
         summaries = [summary for _, summary in pairs if summary]
         return cls(name, dataset, [text for text, _ in pairs], summaries, max_length)
 
+    def run(self, executor: "InprocClient", unquantized: "InprocClient | None") -> Report:
+        from llmctl.bench import accuracy
 
-def run_task(task: Task, engine: Engine, recipe: Recipe, reference: str | None = None) -> Report:
+        if unquantized:
+            return accuracy.agreement(executor, unquantized, self.texts, self.max_length)
+        if self.name == "rouge":
+            return accuracy.rouge(executor, self.texts, self.summaries)
+        return accuracy.perplexity(executor, self.texts, self.max_length)
+
+
+def run_task(
+    task: Task | HarnessTasks, engine: Engine, recipe: Recipe, reference: str | None = None
+) -> Report:
     """`reference` is the unquantized model of the `agreement` task. Default: the recipe's model."""
-    from llmctl.bench import accuracy
-
     with ExitStack() as stack:
-        if task.name == "agreement":  # First, because the engine's KV cache takes the memory that is left.
-            unquantized = _start_reference(reference or recipe.model, engine, recipe, task.max_length)
+        unquantized = None
+        if isinstance(task, Task) and task.name == "agreement":
+            # First, because the engine's KV cache takes the memory that is left.
+            unquantized = start_reference(reference, engine, recipe, task.max_length)
             stack.callback(unquantized.close)
         executor = stack.enter_context(closing(engine.start(recipe)))
         report = {**new_report("eval", executor, recipe), "task": task.name}
-        if task.name == "agreement":
+        if unquantized:
             report["reference"] = reference or recipe.model
-            report.update(accuracy.agreement(executor, unquantized, task.texts, task.max_length))
-        elif task.name == "rouge":
-            report.update(accuracy.rouge(executor, task.texts, task.summaries))
-        else:
-            report.update(accuracy.perplexity(executor, task.texts, task.max_length))
+        report.update(task.run(executor, unquantized) if isinstance(task, Task) else task.run(executor))
     report["workload"].update(task=task.name, dataset=task.dataset)
     return report
 
 
-def _start_reference(model: str, engine: Engine, recipe: Recipe, max_length: int) -> "InprocClient":
+def start_reference(named: str | None, engine: Engine, recipe: Recipe, max_length: int) -> "InprocClient":
     from llmctl.runtime.executor.start import start_executor
 
     if engine.checkpoint.random_seed is not None:
         raise InputError("this engine's weights are random, so there is no model that it should agree with")
-    checkpoint = Checkpoint.open(fetch_model(model, trust_remote_code=recipe.trust_remote_code))
+    model = named or recipe.model
+    try:
+        checkpoint = Checkpoint.open(fetch_model(model, trust_remote_code=recipe.trust_remote_code))
+    except LlmctlError as error:
+        if named:
+            raise
+        raise type(error)(
+            f"--task agreement needs the model that this engine was built from ({error}); "
+            "say where it is now with --reference NAME_OR_DIR"
+        ) from error
     if checkpoint.algo != "none":
         raise InputError(f"{model} is quantized itself; name the unquantized model with --reference")
     if (theirs := checkpoint.config.vocab_size) != (ours := engine.checkpoint.config.vocab_size):

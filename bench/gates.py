@@ -44,6 +44,20 @@ SCORES = {
 _OPERATORS = {">=": operator.ge, "<=": operator.le, "==": operator.eq, ">": operator.gt, "<": operator.lt}
 
 
+def scores_of(report: Report) -> list[str]:
+    """The names of an evaluation's scores."""
+    return list(report["lm_eval"]["higher_is_better"] if "lm_eval" in report else SCORES[report["task"]])
+
+
+def leading_score(report: Report) -> tuple[str, bool]:
+    """The score by which evaluations are ranked, and whether more of it is better."""
+    if "lm_eval" in report:
+        return next(iter(report["lm_eval"]["higher_is_better"].items()))
+    return {"rouge": ("rougeL", True), "agreement": ("kl_divergence", False)}.get(
+        report["task"], ("perplexity", False)
+    )
+
+
 def eval_metrics(task: str) -> Metrics:
     needs = {name: f"--task {each}" for each in (*reversed(SCORES), task) for name in SCORES[each]}
     scores = {name + suffix: flag for name, flag in needs.items() for suffix in ("", "_stderr")}
@@ -59,7 +73,7 @@ class Gate:
     @classmethod
     def parse(cls, text: str, metrics: Metrics, flags: Collection[str] = ()) -> "Gate":
         """`flags` are those of the metrics' flags that were given."""
-        match = re.fullmatch(r"\s*([\w.]+)\s*(>=|<=|==|>|<)(.*)", text)
+        match = re.fullmatch(r"\s*([\w.-]+)\s*(>=|<=|==|>|<)(.*)", text)
         try:
             limit = float(match[3]) if match else math.nan
         except ValueError:

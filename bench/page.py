@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import jinja2
 
+from llmctl.bench.cells import cell_text, number
 from llmctl.bench.report import Report
 from llmctl.bench.sweep import label
-from llmctl.bench.tables import LATENCY_NAMES, cell_text, number, tables_of
+from llmctl.bench.tables import LATENCY_NAMES, tables_of
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bb1", "#7f7f7f")
 _PERCENTILES = {"min": 0, "p25": 25, "p50": 50, "p75": 75, "p90": 90, "p95": 95, "p99": 99, "max": 100}

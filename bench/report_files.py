@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from llmctl.bench.cells import cell_text
 from llmctl.bench.gates import failures_of
 from llmctl.bench.page import render_page
 from llmctl.bench.report import Report, flatten, require_writable, write_whole
-from llmctl.bench.tables import cell_text, tables_of
+from llmctl.bench.tables import tables_of
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host.files import expand_path
 

@@ -1,13 +1,14 @@
 """The settings that `--sweep` spans, and the best of their results."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmctl.bench.gates import Gate
-from llmctl.bench.report import Report
+from llmctl.bench.gates import Gate, leading_score
+from llmctl.bench.report import Report, flatten
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 
@@ -26,6 +27,16 @@ class Case:
 
 def parse_sweeps(sweeps: Sequence[str]) -> list[Setting]:
     """Every combination of `KEY=A,B,...`. Workload keys vary fastest, so that an engine is loaded once."""
+    axes = parse_axes(sweeps)
+    keys = sorted(axes, key=lambda key: key.startswith("bench."))
+    combinations = list(itertools.islice(itertools.product(*map(axes.__getitem__, keys)), MOST_SETTINGS + 1))
+    if len(combinations) > MOST_SETTINGS:
+        raise InputError(f"--sweep spans more than {MOST_SETTINGS} settings; list fewer values")
+    return [dict(zip(keys, values, strict=True)) for values in combinations]
+
+
+def parse_axes(sweeps: Sequence[str]) -> dict[str, list[str]]:
+    """Each dotted key, and its values as typed. A key that no recipe has at its top is a workload's."""
     axes: dict[str, list[str]] = {}
     for sweep in sweeps:
         key, _, listed = sweep.partition("=")
@@ -38,11 +49,7 @@ def parse_sweeps(sweeps: Sequence[str]) -> list[Setting]:
         if key in axes:
             raise InputError(f"--sweep names {key} twice; list all its values in one")
         axes[key] = list(dict.fromkeys(values))
-    keys = sorted(axes, key=lambda key: key.startswith("bench."))
-    combinations = list(itertools.islice(itertools.product(*map(axes.__getitem__, keys)), MOST_SETTINGS + 1))
-    if len(combinations) > MOST_SETTINGS:
-        raise InputError(f"--sweep spans more than {MOST_SETTINGS} settings; list fewer values")
-    return [dict(zip(keys, values, strict=True)) for values in combinations]
+    return axes
 
 
 def label(setting: Setting) -> str:
@@ -53,6 +60,7 @@ def conclude(runs: list[Report], gates: Sequence[Gate], *, each_backend: bool = 
     """Check the gates. Of several runs, the result is the best one's report, with all of them under `runs`.
 
     The best is the fastest that meets every gate, and whose p99 latencies are within the goodput limits.
+    Of evaluations it is the most accurate that meets every gate.
     Gates fail if no setting meets them all or, with `each_backend`, if no setting of some back end does.
     """
     for run in runs:
@@ -60,7 +68,7 @@ def conclude(runs: list[Report], gates: Sequence[Gate], *, each_backend: bool = 
     if len(runs) == 1:
         return runs[0]
     for run in runs:
-        limits = run["workload"]["goodput"].items()
+        limits = run["workload"].get("goodput", {}).items()
         in_time = all((run[name]["p99"] or 0) <= limit for name, limit in limits if limit)
         run["within_limits"] = in_time and _passes(run)
     best = max(runs, key=_rank)
@@ -82,4 +90,6 @@ def _passes(run: Report) -> bool:
 
 
 def _rank(run: Report) -> tuple[bool, bool, float]:
-    return run["within_limits"], _passes(run), run["output_tokens_per_s"]
+    metric, higher = leading_score(run) if run["kind"] == "eval" else ("output_tokens_per_s", True)
+    value = flatten(run)[metric]
+    return run["within_limits"], _passes(run), -math.inf if value is None else value if higher else -value

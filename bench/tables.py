@@ -1,14 +1,15 @@
 """A report as tables of plain text, which the terminal, Markdown and HTML each lay out."""
 
-import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from llmctl.bench.gates import SCORES
-from llmctl.bench.report import LATENCIES, Report
+from llmctl.bench.cells import Table, cell_text, number, precision_text
+from llmctl.bench.gates import scores_of
+from llmctl.bench.plan_tables import plan_tables
+from llmctl.bench.report import LATENCIES, Report, flatten
 from llmctl.bench.sweep import label
 
+MOST_SWEPT_SCORES = 4
 LATENCY_NAMES = dict(
     zip(
         LATENCIES,
@@ -18,16 +19,10 @@ LATENCY_NAMES = dict(
 )
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    rows: list[list[str]]
-    header: tuple[str, ...] = ()
-    """With a header, every column but the first holds numbers. Without, rows are a name and a value."""
-
-
 def tables_of(report: Report) -> list[Table]:
-    parts = {"bench": _bench, "eval": _eval, "compare": _comparison}[report["kind"]](report)
+    parts = {"bench": _bench, "eval": _eval, "compare": _comparison, "plan": plan_tables}[report["kind"]](
+        report
+    )
     verdicts = [
         [gate["gate"], f"{'met' if gate['met'] else 'NOT MET'}: {gate['detail']}"]
         for gate in report.get("gates", ())
@@ -40,29 +35,11 @@ def tables_of(report: Report) -> list[Table]:
     ]
 
 
-def cell_text(text: str) -> str:
-    """Every invisible character spelled out, line ends too, so that a name can't break out of its cell."""
-    hidden = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}" if 0 < abs(value) < 1 else f"{value:.2f}"
-
-
 def _subject(report: Report) -> list[list[str]]:
-    weights = (
-        report["dtype"]
-        if report["quantization"] == "none"
-        else report["quantization"].upper().replace("_", " ")
-    )
-    cache = "FP8" if report["cache_dtype"].startswith("float8") else report["cache_dtype"]
     ranks = report.get("tensor_parallel_size", 1)
     return [
         ["Model", report["model"] + (" (RANDOM weights)" if report["weights"] == "random" else "")],
-        ["Precision", f"{weights} weights, {cache} KV cache"],
+        ["Precision", precision_text(report)],
         [
             "Back end",
             f"{report['backend']} on {report['device']}" + (f", in {ranks} ranks" if ranks > 1 else ""),
@@ -150,7 +127,7 @@ def _sweep(runs: list[Report]) -> Table:
             *(number(run[name]["p99"]) for name in ("ttft_ms", "tpot_ms")),
             f"{run['ceiling']['share']:.0%}",
             *([f"{run['baseline']['speedup']:.2f}x"] if peer else []),
-            "best" if run["best"] else "" if run["within_limits"] else "misses",
+            _verdict(run),
         ]
         for run in runs
     ]
@@ -185,14 +162,34 @@ def _profile(profile: dict[str, Any]) -> Iterator[Table]:
 
 
 def _eval(report: Report) -> Iterator[Table]:
-    data = f"{report['samples']:,} texts of {report['workload']['dataset']}, {report['tokens']:,} tokens"
+    title, scores = "Evaluation", flatten(report)
+    if "runs" in report:
+        yield _eval_sweep(report)
+        title = "Most accurate: " if report["best"] else "None is within the limits. Most accurate: "
+        title += label(report["setting"])
+    kind = "questions" if "lm_eval" in report else "texts"
+    data = f"{report['samples']:,} {kind} of {report['workload']['dataset']}, {report['tokens']:,} tokens"
     reference = [["Reference", report["reference"]]] if "reference" in report else []
-    yield Table("Evaluation", [*_subject(report), *reference, ["Data", data]])
-    rows = [
-        [name, f"{report[name]:.5g}", "-" if (error := report[f"{name}_stderr"]) is None else f"{error:.2g}"]
-        for name in SCORES[report["task"]]
-    ]
+    yield Table(title, [*_subject(report), *reference, ["Data", data]])
+    rows = [[name, _score(scores[name]), _score(scores[f"{name}_stderr"], 2)] for name in scores_of(report)]
     yield Table("Scores", rows, ("Metric", "Value", "Standard error"))
+
+
+def _eval_sweep(report: Report) -> Table:
+    names = [name for name in scores_of(report) if name != "reference_perplexity"][:MOST_SWEPT_SCORES]
+    rows = [
+        [label(run["setting"]), *(_score(flatten(run)[name]) for name in names), _verdict(run)]
+        for run in report["runs"]
+    ]
+    return Table("Sweep", rows, ("Setting", *map(cell_text, names), "Limits"))
+
+
+def _score(value: float | None, digits: int = 5) -> str:
+    return "-" if value is None else f"{value:.{digits}g}"
+
+
+def _verdict(run: Report) -> str:
+    return "best" if run["best"] else "" if run["within_limits"] else "misses"
 
 
 def _comparison(report: Report) -> Iterator[Table]:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from llmctl import __version__
-from llmctl.cli import cache, engines, measure, measure_compare, measure_eval, recipes, run, steps
+from llmctl.cli import cache, engines, measure, measure_compare, measure_eval, plan, recipes, run, steps
 from llmctl.cli.guard import DebugOption, guarded, report_error
 from llmctl.cli.options import our_flag
 from llmctl.cli.streams import finish_stdout, protect_streams
@@ -44,6 +44,7 @@ def root(
 
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "plan": plan.plan,
     "quantize": steps.quantize,
     "build": steps.build,
     "run": run.run,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.executor.cache_tensors import cache_dtype
@@ -35,12 +36,22 @@ class InprocClient:
         return self.executor.has_work
 
     def submit(
-        self, prompt_ids: Sequence[int], params: SamplingParams, adapter: Adapter | None = None
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        adapter: Adapter | None = None,
+        *,
+        score_from: int = 0,
     ) -> RequestOutput:
-        """Queue a request, with an adapter from `adapters`. Its output is cut off at `max_seq_len`."""
+        """Queue a request, with an adapter from `adapters`. Its output is cut off at `max_seq_len`.
+
+        With `prompt_logprobs`, it gets those of the tokens after the position `score_from`.
+        """
         if self.executor.closed:
             raise LlmctlError("the engine has been shut down")
         request, order = self.client.open(prompt_ids, params, adapter)
+        if score_from:
+            order = replace(order, sampling=replace(order.sampling, score_from=score_from))
         self._apply(self.executor.handle(order))
         return request
 

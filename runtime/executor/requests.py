@@ -60,6 +60,7 @@ class Requests:
                 drafter=make_drafter(options.speculative_config) if drafts else None,
                 beam_group=order.request_id if searches else None,
                 num_slots=sampling.beam_width,
+                num_scored=sampling.score_from,
             )
         if not self._scheduler.cache.can_ever_fit(sequences[0]):
             if sampling.open_ended and (most := self._plan.cache_tokens // sampling.beam_width) > len(prompt):

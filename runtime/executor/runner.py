@@ -14,7 +14,7 @@ from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.constants import constant_state
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
+from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan, activation_values
 from llmctl.runtime.scheduler.sample_plan import SamplePlan
 from llmctl.runtime.scheduler.step import Step
 
@@ -35,12 +35,9 @@ class Runner:
         """A step is padded to the first of these that it fits."""
 
     def headroom(self) -> Headroom:
-        """The KV cache may use a quarter of the free memory, which other programs share."""
-        config, limits = self.setup.checkpoint.config, self.setup.limits
-        rows = limits.max_batch_size + limits.max_scored_rows
-        activations = 4 * (limits.max_num_tokens * config.activation_width + rows * config.vocab_size)
         memory = psutil.virtual_memory()
-        return Headroom(memory.total, activations, max(memory.available - activations, 0) // 4)
+        values = activation_values(self.setup.checkpoint.config, self.setup.limits)
+        return Headroom.on_host(memory.total, memory.available, values)
 
     def allocate(self, plan: MemoryPlan) -> None:
         self._cache = CacheTensors(self.setup, plan.groups)

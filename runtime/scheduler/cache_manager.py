@@ -55,7 +55,7 @@ class CacheManager:
 
     def admit(self, sequence: Sequence, reserved: list[int], *, reuse: bool = True) -> bool:
         """Give a sequence a slot if it fits beside `reserved`, to which its needs are then added."""
-        found = self._find_prefix(sequence, reuse and not sequence.scores_prompt)
+        found = self._find_prefix(sequence, reuse)
         count, hits = self._longest_hit(found)
         length = self._horizon(sequence)
         after = [
@@ -68,11 +68,11 @@ class CacheManager:
         reserved[:] = after
         sequence.blocks = [group.attach(hit, count) for group, hit in zip(self.groups, hits, strict=True)]
         sequence.num_computed = count * self._size
-        if self._partial and not sequence.scores_prompt:
+        if self._partial:
             self._reuse_part(sequence)
         if self._has_states and sequence.root is not None:
             # Others may branch off where it leaves the known prompts. A chat goes on from its end.
-            last = (len(sequence.tokens) - 1) // self._size
+            last = (sequence.num_reusable or len(sequence.tokens) - 1) // self._size
             sequence.snapshot_at = len(found[0]) * self._size, last * self._size
         self._take_slot(sequence)
         return True
@@ -129,11 +129,9 @@ class CacheManager:
             table[sequence.slot, : len(blocks)] = blocks
 
     def _find_prefix(self, sequence: Sequence, reuse: bool) -> list[list[Entry | None]]:
-        """What each group has of its whole blocks. The last token is always computed, for its logits."""
+        """What each group has of its whole blocks."""
         found: list[list[Entry | None]] = [[] for _ in self.groups]
-        for at in range(
-            (len(sequence.tokens) - 1) // self._size if reuse and sequence.root is not None else 0
-        ):
+        for at in range(sequence.num_reusable // self._size if reuse and sequence.root is not None else 0):
             entries = [pool.index.entries.get(sequence.key(at + 1, self._size)) for pool in self.pools]
             if any(
                 entry is None and group.needs_every_block
@@ -161,7 +159,7 @@ class CacheManager:
     def _reuse_part(self, sequence: Sequence) -> None:
         """Start the next block from a cached one that begins with the same tokens, and has been written."""
         start, copy = sequence.num_computed, self._copy_partial
-        tokens = sequence.tokens[start : min(start + self._size, len(sequence.tokens)) - 1]
+        tokens = sequence.tokens[start : min(start + self._size - 1, sequence.num_reusable)]
         if not tokens or sequence.root is None:
             return
         parent = sequence.key(start // self._size, self._size)

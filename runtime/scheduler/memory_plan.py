@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.runtime.checkpoint.cache_specs import CacheSpec, PagedKV, RecurrentState
+from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.scheduler.adapter_pages import AdapterPlan
 
@@ -20,6 +21,12 @@ class Headroom:
     activation_bytes: int
     free_bytes: int
     """What is left after the activations too."""
+
+    @classmethod
+    def on_host(cls, total_bytes: int, available_bytes: int, activation_values: int) -> "Headroom":
+        """The KV cache may use a quarter of the free memory, which other programs share."""
+        activations = 4 * activation_values
+        return cls(total_bytes, activations, max(available_bytes - activations, 0) // 4)
 
     @classmethod
     def least(cls, rooms: "list[Headroom]") -> "Headroom":
@@ -76,7 +83,11 @@ class MemoryPlan:
         room: Headroom,
     ) -> "MemoryPlan":
         """Recurrent states and attention layers are each sure of half the memory, and take what the other
-        leaves. Within its kind, each group gets the same share of what the limits could use of it."""
+        leaves. Within its kind, each group gets the same share of what the limits could use of it.
+
+        Beside a long `max_seq_len`, that share would let layers with a window cap the batch. So they are
+        sure of what a full batch needs, up to half, if the others keep room for the longest sequence.
+        """
         options, bound = runtime.kv_cache_config, "max_batch_size x max_seq_len"
         block_bytes = {
             spec: len(layers) * _block_bytes(spec, limits, sizes) for spec, layers in groups.items()
@@ -101,17 +112,27 @@ class MemoryPlan:
         share = "kv_cache_config.free_gpu_memory_fraction"
         if runtime.gpu_memory_utilization:
             taken = sizes.weights + room.activation_bytes + adapters.reserved_bytes
-            if (left := int(room.total_bytes * runtime.gpu_memory_utilization) - taken) < budget:
-                budget, share = left, "gpu_memory_utilization"
+            if (allowed := int(room.total_bytes * runtime.gpu_memory_utilization) - taken) < budget:
+                budget, share = allowed, "gpu_memory_utilization"
         budget -= sum(block_bytes.values())  # The padding blocks.
         if budget < total(paged) + total(states):
             bound = share.removeprefix("kv_cache_config.")
         blocks = within(max(budget // 2, budget - total(paged)), states)
-        blocks |= within(budget - total(blocks), paged)
+        left = budget - total(blocks)
+        blocks |= within(left, paged)
+        longest = {spec: limits.blocks_for(limits.max_seq_len) for spec in paged if not spec.window}
+        steady = {
+            spec: min(count, limits.max_batch_size * _held_blocks(spec, limits.max_seq_len, limits))
+            for spec, count in paged.items()
+            if spec.window
+        }
+        sure = within(min(left // 2, left - total(longest)), steady)
+        windows = {spec: max(count, blocks[spec]) for spec, count in sure.items()}
+        blocks |= windows | within(left - total(windows), {spec: paged[spec] for spec in longest})
         if min(blocks.values()) < 1:
             raise InputError(
-                f"no memory is left for the KV cache after {_size(sizes.weights)} of weights and "
-                f"{_size(room.activation_bytes)} of activations; lower runtime.max_num_tokens or "
+                f"no memory is left for the KV cache after {size_text(sizes.weights)} of weights and "
+                f"{size_text(room.activation_bytes)} of activations; lower runtime.max_num_tokens or "
                 f"runtime.max_batch_size, or raise runtime.{share}"
             )
         kinds = [dict.fromkeys(kind, 1) for kind in (paged, states) if kind]
@@ -141,6 +162,14 @@ class MemoryPlan:
     def cache_bytes(self) -> int:
         return sum(group.num_blocks * group.block_bytes for group in self.groups)
 
+    def sequences_held(self, length: int, limits: Limits) -> int:
+        """How many sequences of this length it has room for."""
+        return min(
+            (group.num_blocks - 1)
+            // (_held_blocks(group.spec, length, limits) if isinstance(group.spec, PagedKV) else 1)
+            for group in self.groups
+        )
+
     @property
     def capacity(self) -> str:
         """What it holds, in words."""
@@ -150,10 +179,11 @@ class MemoryPlan:
 
     def __str__(self) -> str:
         size, ranks = self.adapters.reserved_bytes, self.adapters.num_ranks
-        adapters = f"adapters {_size(size)} for {ranks:,} ranks, " if size else ""
+        adapters = f"adapters {size_text(size)} for {ranks:,} ranks, " if size else ""
         return (
-            f"weights {_size(self.weight_bytes)}, activations {_size(self.activation_bytes)}, {adapters}"
-            f"KV cache {_size(self.cache_bytes)} of {_size(self.device_bytes)} (bound by {self.bound}): "
+            f"weights {size_text(self.weight_bytes)}, activations {size_text(self.activation_bytes)}, "
+            f"{adapters}KV cache {size_text(self.cache_bytes)} of {size_text(self.device_bytes)} "
+            f"(bound by {self.bound}): "
         ) + "; ".join(map(self._describe, self.groups))
 
     def _describe(self, group: GroupPlan) -> str:
@@ -164,10 +194,16 @@ class MemoryPlan:
             f"for {len(group.layers)} layers",
         )
         if isinstance(group.spec, RecurrentState):
-            return f"{count} recurrent states{on_host} at {_size(group.block_bytes)} a sequence {layers}"
+            return f"{count} recurrent states{on_host} at {size_text(group.block_bytes)} a sequence {layers}"
         window = f" with a window of {group.spec.window}" if group.spec.window else ""
-        a_token = _size(group.block_bytes / size)
+        a_token = size_text(group.block_bytes / size)
         return f"{count} blocks of {size} tokens{on_host} at {a_token} a token {layers}{window}"
+
+
+def activation_values(config: ModelConfig, limits: Limits) -> int:
+    """An estimate of how many values the largest step holds at once, its logits included."""
+    rows = limits.max_batch_size + limits.max_scored_rows
+    return limits.max_num_tokens * config.activation_width + rows * config.vocab_size
 
 
 def most_blocks(spec: PagedKV, length: int, chunk: int, limits: Limits) -> int:
@@ -177,6 +213,11 @@ def most_blocks(spec: PagedKV, length: int, chunk: int, limits: Limits) -> int:
         return blocks
     # The window straddles one more block, and a decode frees blocks only when it takes one.
     return min(blocks, limits.blocks_for(spec.sinks) + limits.blocks_for(spec.window + chunk) + 2)
+
+
+def _held_blocks(spec: PagedKV, length: int, limits: Limits) -> int:
+    """What a decoding sequence holds or has reserved."""
+    return min(limits.blocks_for(length), most_blocks(spec, length, 1, limits) + 1)
 
 
 def _block_bytes(spec: CacheSpec, limits: Limits, sizes: Footprint) -> int:
@@ -192,7 +233,7 @@ def _usable_blocks(spec: PagedKV, limits: Limits) -> int:
     return limits.max_batch_size * min(whole, 2 * steady) + (2 * prefilling if steady < whole else 0)
 
 
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20)):
         if count >= scale:
             return f"{count / scale:.2f} {unit}"

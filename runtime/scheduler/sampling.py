@@ -47,6 +47,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_priority: int = 35
     logprobs: bool = False
     prompt_logprobs: bool = False
+    score_from: int = 0
+    """Only the prompt tokens after this position get log-probabilities, so those before it may be cached."""
     top_logprobs: int = 0
 
     def settings(self, seed: int) -> np.ndarray:

@@ -77,7 +77,7 @@ class Scheduler:
             token_ids += sequence.tokens[end - count : end]
             if draft:
                 drafts[row] = draft
-            if sequence.scores_prompt:
+            if sequence.scores_prompt and end > sequence.num_scored:
                 scored.append(row)
             if end == len(sequence.tokens):  # Before that, its draw is no output.
                 sequence.num_in_flight, sequence.draw_row = 1, row
@@ -168,7 +168,9 @@ class Scheduler:
             for length in sequence.snapshot_at if self._chunked else ():
                 if length > sequence.num_computed:
                     count = min(count, length - sequence.num_computed)
-            if sequence.scores_prompt:
+            if sequence.scores_prompt and sequence.num_computed < sequence.num_scored:
+                count = min(count, sequence.num_scored - sequence.num_computed)  # These need no logits.
+            elif sequence.scores_prompt:
                 count = min(count, logit_rows)
                 logit_rows -= count
             draft = self._draft(sequence, min(budget - count, logit_rows)) if count == sequence.gap else None

@@ -50,7 +50,7 @@ class Sequence:
     prefill_len: int = 0
     """Its length when it was last admitted: the prompt, and after a preemption the output so far."""
     num_scored: int = 0
-    """Prompt tokens whose log-probabilities launched steps compute."""
+    """Prompt tokens whose logits are not wanted, or are computed by the steps launched so far."""
     cached_tokens: int | None = None
     """How many prompt tokens the KV cache had when it was first admitted."""
     finished: bool = False
@@ -91,6 +91,11 @@ class Sequence:
     def scores_prompt(self) -> bool:
         """Whether it needs logits for every prompt token. A request's first sequence does that for all."""
         return self.sampling.prompt_logprobs and not self.index and self.num_scored < self.prompt_len - 1
+
+    @property
+    def num_reusable(self) -> int:
+        """How many tokens may come from the prefix cache: those whose logits it does not need."""
+        return self.num_scored if self.scores_prompt else len(self.tokens) - 1
 
     @property
     def num_candidates(self) -> int:

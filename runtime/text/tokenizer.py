@@ -73,9 +73,16 @@ class Tokenizer:
     @functools.cached_property
     def eos_token_id(self) -> int | None:
         """The tokenizer's own end token, which a fine-tune's config may not list."""
+        return self._special_id("eos_token")
+
+    @functools.cached_property
+    def bos_token_id(self) -> int | None:
+        return self._special_id("bos_token")
+
+    def _special_id(self, name: str) -> int | None:
         if self._is_python:
-            return self._backend.eos_token_id
-        spelling = self._special_tokens.get("eos_token")
+            return getattr(self._backend, f"{name}_id")
+        spelling = self._special_tokens.get(name)
         return self._backend.token_to_id(spelling) if spelling else None
 
     @property

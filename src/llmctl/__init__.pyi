@@ -4,6 +4,7 @@ from .api.handle import Delta as Delta
 from .api.handle import FailedOutput as FailedOutput
 from .api.handle import RequestHandle as RequestHandle
 from .api.llm import LLM as LLM
+from .api.planning import plan as plan
 from .recipes.build_options import BuildConfig as BuildConfig
 from .recipes.errors import GateError as GateError
 from .recipes.errors import InputError as InputError

@@ -7,23 +7,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmctl.bench.benchmark import run_benchmark
-from llmctl.bench.ceiling import KNOWN_RATES, Precision, count_work
+from llmctl.bench.ceiling import KNOWN_RATES, ModelCost, Precision, count_work
 from llmctl.bench.ideal_schedule import RequestShape, ideal_steps
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.loader import SHIPPED
 from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.formats.base import Storage
 from llmctl.runtime.host.files import read_json
 from tests.bench.helpers import start
 
 SHAPE = read_json(SHIPPED / "llama-3.1-8b" / "config.json")
 LLAMA = ModelConfig.from_dict(SHAPE)
 LAYER, HEAD = 218_103_808, 128_256 * 4096
-FP8 = Precision(fp8_weights=True, plain_bytes=2, kv_bytes=1)
+FP8 = Precision(Storage("modelopt", "fp8"), plain_bytes=2, kv_bytes=1)
 H100, H200 = KNOWN_RATES.values()
 
 
 def ceiling(model, isl, osl, count, rates=H100):
-    work = count_work(model, FP8, [RequestShape(isl, osl)] * count, 2048, 8192)
+    work = count_work(ModelCost(model, FP8), [RequestShape(isl, osl)] * count, 2048, 8192)
     return work.output_tokens / work.seconds(rates)
 
 
@@ -66,18 +67,22 @@ def test_a_prompt_s_arithmetic_does_not_hide_the_decode_steps_reading():
 
 
 def test_int4_reads_half_a_byte_and_its_scales_and_multiplies_in_16_bits():
-    work = count_work(LLAMA, Precision(False, 2, 1, int4_group=128), [RequestShape(1, 1)], 1, 1).totals()
+    work = count_work(
+        ModelCost(LLAMA, Precision(Storage("awq", "int4_awq", 128), 2, 1)), [RequestShape(1, 1)], 1, 1
+    ).totals()
     assert work["weight_bytes"] == 32 * LAYER * (1 / 2 + 2 / 128) + HEAD * 2
     assert (work["fp8_flops"], work["plain_flops"]) == (0, 2 * (32 * LAYER + HEAD))
 
 
 def test_only_a_prompt_s_last_chunk_reads_the_head():
-    work = count_work(LLAMA, FP8, [RequestShape(30, 1)], 1, 10).totals()
+    work = count_work(ModelCost(LLAMA, FP8), [RequestShape(30, 1)], 1, 10).totals()
     assert (work["steps"], work["weight_bytes"]) == (3, 3 * 32 * LAYER + 2 * HEAD)
 
 
 def test_accepted_drafts_save_reading_but_no_arithmetic():
-    plain, drafted = (count_work(LLAMA, FP8, [RequestShape(8, 9, 0, n)], 1, 64).totals() for n in (0, 4))
+    plain, drafted = (
+        count_work(ModelCost(LLAMA, FP8), [RequestShape(8, 9, 0, n)], 1, 64).totals() for n in (0, 4)
+    )
     assert (plain["steps"], drafted["steps"]) == (9, 5)
     assert (drafted["fp8_flops"], drafted["cache_bytes"]) == (plain["fp8_flops"], plain["cache_bytes"] / 2)
 
@@ -86,7 +91,7 @@ def test_windows_and_cached_prefixes_are_counted_as_a_loop_counts_them():
     windows = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
     qwen = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "num_hidden_layers": 2}
     model = ModelConfig.from_dict({**SHAPE, **qwen, **windows})
-    work = count_work(model, FP8, [RequestShape(8, 4, cached_tokens=3)], 1, 64).totals()
+    work = count_work(ModelCost(model, FP8), [RequestShape(8, 4, cached_tokens=3)], 1, 64).totals()
     reach = [position + 1 + min(position + 1, 5) for position in range(8 + 4 - 1)]
     assert work["attention_flops"] == 4 * 4096 * sum(reach[3:8])
     assert work["cache_bytes"] == 2 * 1024 * sum(reach[8:])
