@@ -17,7 +17,7 @@ from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.checkpoint.shard import check_divides
 from llmctl.runtime.engine import Engine, ranks
-from llmctl.runtime.host import machine, marker, staging
+from llmctl.runtime.host import machine, marker, staging, store
 from llmctl.runtime.host.files import expand_path
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def _engine_to_run(recipe: Recipe, opened: Engine | None) -> Engine:
             "the tensorrt back end can't run: it needs an NVIDIA GPU, and there is none here; "
             "use the torch back end, or only build the engine with `llmctl build`"
         )
-    return _engine(recipe)
+    return _engine(recipe, needs_plans=builder.plans_could_run(recipe))
 
 
 def build(recipe: Recipe, opened: Engine | None = None, output: Path | None = None) -> Engine:
@@ -83,9 +83,14 @@ def build(recipe: Recipe, opened: Engine | None = None, output: Path | None = No
 
 
 def save_engine(engine: Engine, recipe: Recipe, output: Path) -> Engine:
-    """Copy an engine, with the recipe's run settings as its defaults. Its build limits stay."""
+    """Copy an engine, with the recipe's run settings as its defaults. Its build limits stay.
+
+    If a run had it built without the plans that it could not use, they are compiled now.
+    """
     output = expand_path(output)
     manifest = engine.manifest.model_copy(update={"recipe": engine.with_run_settings(recipe)})
+    if not manifest.plans and store.is_entry(engine.folder) and builder.build_key(manifest.recipe)["plans"]:
+        return builder.rebuild_engine(engine, manifest.recipe, output)
     carried = [MANIFEST] if os.path.realpath(output) == os.path.realpath(engine.folder) else []
     staging.check_replaceable(output, carried)
     if (there := soundness.sound_engine(output)) and there.manifest == manifest:
@@ -155,27 +160,34 @@ def find_source(recipe: Recipe) -> tuple[Path, bool]:
     return source.folder, source.final
 
 
-def _engine(recipe: Recipe) -> Engine:
+def _engine(recipe: Recipe, *, needs_plans: bool = True) -> Engine:
+    """Without `needs_plans`, an engine that has them serves if it is in the cache, but none are compiled."""
     builder.check_targets(recipe)
     source = _Source.of(recipe)
     config = Checkpoint.open(source.folder).config
     Limits.resolve(config, recipe.build, recipe.runtime)  # Refuses them before any work is done.
     longest = Limits.resolve(config, recipe.build).max_seq_len
-    key = builder.build_key(load_recipe(recipe, values={"build.max_seq_len": longest}))
-    folder = cache.folder_for("engine", recipe.model, [source.key, key])
+    resolved = load_recipe(recipe, values={"build.max_seq_len": longest})
 
-    def cached() -> Engine | None:
-        engine = soundness.sound_engine(folder)
+    def folder_for(with_plans: bool) -> Path:
+        key = builder.build_key(resolved, with_plans=with_plans)
+        return cache.folder_for("engine", recipe.model, [source.key, key])
+
+    def cached(with_plans: bool) -> Engine | None:
+        if not (engine := soundness.sound_engine(folder_for(with_plans))):
+            return None
         # `build --engine` may have rebuilt it in place, to another recipe.
-        return engine if engine and builder.build_key(engine.recipe) == key else None
+        found, wanted = (builder.build_key(it, with_plans=with_plans) for it in (engine.recipe, resolved))
+        return engine if found == wanted else None
 
-    if not (engine := cached()):
-        with cache.writing(folder):
-            if not (engine := cached()):
+    if not (engine := cached(True) or (None if needs_plans else cached(False))):
+        with cache.writing(folder := folder_for(needs_plans)):
+            if not (engine := cached(needs_plans)):
                 _warn_if_replacing(folder)
-                return builder.build_engine(recipe, _checkpoint(recipe, source), folder)
+                checkpoint = _checkpoint(recipe, source)
+                return builder.build_engine(recipe, checkpoint, folder, with_plans=needs_plans)
     logger.info("Cache hit: the engine is up to date")
-    cache.mark_used(folder)
+    cache.mark_used(engine.folder)
     loss_limit.review(recipe, engine.checkpoint.folder, cached=True)
     return engine
 

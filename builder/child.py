@@ -1,17 +1,22 @@
 """Compiling in a child process, so that a crash in TensorRT becomes an error with its log."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.host import store
+from llmctl.runtime.host.progress import progress
+
+logger = logging.getLogger(__name__)
 
 COMMAND = [sys.executable, "-P", "-m", "llmctl.builder.worker"]
 LINES_QUOTED = 12
@@ -19,8 +24,7 @@ REUSE_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_T
 """Has glibc keep a layer's memory for the next one. Faulting it in anew takes longer than compiling."""
 
 
-def run_worker(job: dict[str, Any], advance: Callable[[int], None]) -> None:
-    failure: dict[str, Any] = {}
+def run_worker(job: dict[str, Any]) -> None:
     environment = {**REUSE_MEMORY, **os.environ}
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as log:
         request.write(json.dumps(job).encode())
@@ -29,11 +33,7 @@ def run_worker(job: dict[str, Any], advance: Callable[[int], None]) -> None:
             COMMAND, stdin=request, stdout=subprocess.PIPE, stderr=log, env=environment
         ) as child:
             try:
-                for line in child.stdout or ():
-                    if line.startswith(b'{"done"'):
-                        advance(1)
-                    elif line.startswith(b'{"error"'):
-                        failure = json.loads(line)
+                failure = _follow(child.stdout or ())
             except BaseException:
                 child.kill()
                 raise
@@ -44,6 +44,23 @@ def run_worker(job: dict[str, Any], advance: Callable[[int], None]) -> None:
         log.seek(0)
         text = log.read().decode(errors="replace")
     raise LlmctlError(_describe(failure.get("error") or _ending(child.returncode), text))
+
+
+def _follow(lines: Iterable[bytes]) -> dict[str, Any]:
+    """Show the child's progress and warnings, and return its report of an error if it made one."""
+    failure: dict[str, Any] = {}
+    with ExitStack() as stage:
+        for report in (json.loads(line) for line in lines if line.startswith(b'{"')):
+            if "stage" in report:
+                stage.close()
+                advance = stage.enter_context(progress(report["stage"], report["total"]))
+            elif "done" in report:
+                advance(report["done"])
+            elif "warning" in report:
+                logger.warning("%s", report["warning"])
+            else:
+                failure = report
+    return failure
 
 
 def _ending(status: int) -> str:

@@ -63,8 +63,10 @@ class DenseOps(ABC):
     def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value: ...
 
     def adapted_gated_linear(self, x: Value, gate_up: Linear, adapters: Plugin, scale: float | None) -> Value:
-        y = self.adapted_linear(x, gate_up, adapters)
-        return self._gated(self._split(self.take(y)), gate_up, scale)
+        return self.gate(self.adapted_linear(x, gate_up, adapters), gate_up, scale)
+
+    def gate(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
+        return self._gated(self._split(self.take(x)), gate_up, scale)
 
     def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
         return self._gated(self.halves(self.take(x), gate_up), gate_up, scale)

@@ -1,4 +1,4 @@
-"""Computing the probes' reference logits on the CPU, and how far from them a correct plan may be."""
+"""Computing references on the CPU, and how far from them a correct plan may be."""
 
 import os
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -7,10 +7,12 @@ import torch
 
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.inventory import EMBEDDING
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import Probes, logit_error, probe_setup
 from llmctl.runtime.models.decoder import decode
+from llmctl.runtime.models.ops import Norm
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins.base import LayerPlugin, Plugin
 from llmctl.runtime.text.tokenizer import load_tokenizer
@@ -22,10 +24,11 @@ NOISE = 2**-8
 """One rounding to bfloat16, relative."""
 VALUES_AT_ONCE = 2**20
 MARGIN, FLOOR = 2.0, 0.01
+THREADS = min(os.cpu_count() or 1, 8)
 
 
 class TwinOps(PlainOps):
-    """Runs a step whose second half repeats the first, with noise of a rounding's size in each GEMM.
+    """Runs a step whose second half repeats the first, with noise of a rounding's size in each GEMM and norm.
 
     FP8 turns such noise into whole steps of its coarse grid, so that two correct runs differ by an
     amount that depends on the model. The distance between the halves measures that amount.
@@ -44,6 +47,13 @@ class TwinOps(PlainOps):
         y = (y if linear.bias is None else y + linear.bias).to(self.dtype).contiguous()
         return self._with_noise(y)
 
+    def add_norm(
+        self, x: torch.Tensor | None, residual: torch.Tensor, norm: Norm, scale: float | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A plan may norm the sum before it is rounded."""
+        total = residual.clone() if x is None else x + residual
+        return super().add_norm(None, self._with_noise(total, NOISE / 2), norm, scale)
+
     def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         """A layer's experts are read when their turn comes, so that the model is never in memory whole."""
         if not isinstance(plugin, LayerPlugin) or all(name in self.state for name in plugin.state):
@@ -52,17 +62,17 @@ class TwinOps(PlainOps):
             plugin(x, {**self.state, **self._reader.plugin_weights_of(plugin.layer)}, None, others)
         )
 
-    def _with_noise(self, y: torch.Tensor) -> torch.Tensor:
+    def _with_noise(self, y: torch.Tensor, size: float = NOISE) -> torch.Tensor:
         twin = y[len(y) // 2 :]
-        twin.copy_(twin * (1 + NOISE * torch.randn(twin.shape, generator=self._generator)))
+        twin.copy_(twin * (1 + size * torch.randn(twin.shape, generator=self._generator)))
         return y
 
 
 def make_probes(
     checkpoint: Checkpoint, dtype: torch.dtype, limits: Limits, trust_remote_code: bool
 ) -> Probes:
-    prompts, cpu = _prompts(checkpoint, limits, trust_remote_code), torch.device("cpu")
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    prompts, cpu = probe_prompts(checkpoint, limits, trust_remote_code), torch.device("cpu")
+    with ThreadPoolExecutor(THREADS) as pool:
         reader = WeightReader(checkpoint, dtype, cpu, mapped=True)
         ops = TwinOps(dtype, pool, reader)
         ops.state = prompt_state(probe_setup(checkpoint, cpu, dtype, limits), prompts * 2)
@@ -70,10 +80,11 @@ def make_probes(
     return Probes(prompts, logits.clone(), MARGIN * logit_error(twin, logits) + FLOOR)
 
 
-def _prompts(checkpoint: Checkpoint, limits: Limits, trust_remote_code: bool) -> list[list[int]]:
+def probe_prompts(checkpoint: Checkpoint, limits: Limits, trust_remote_code: bool) -> list[list[int]]:
     """Prompts that together fit one step."""
     tokenizer = load_tokenizer(checkpoint.folder, trust_remote_code)
     texts = TEXTS[: limits.max_batch_size]
     length = min(TOKENS_EACH, limits.max_seq_len, limits.max_num_tokens // len(texts))
     prompts = [tokenizer.encode(text) if tokenizer else list(text.encode()) for text in texts]
-    return [[token % checkpoint.config.vocab_size for token in prompt[:length]] for prompt in prompts]
+    own = checkpoint.vocabulary_part(EMBEDDING).rows
+    return [[token % (own.stop - own.start) for token in prompt[:length]] for prompt in prompts]

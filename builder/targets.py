@@ -22,7 +22,7 @@ class Toolchain:
     targets: tuple[str, ...]
 
 
-def choose_toolchain(recipe: Recipe) -> Toolchain | str:
+def choose_toolchain(recipe: Recipe, *, full_works: bool = True) -> Toolchain | str:
     """What compiles the recipe's plans here, or the reason why none are built."""
     if recipe.backend == "torch":
         return "the recipe asks for the torch back end"
@@ -31,10 +31,16 @@ def choose_toolchain(recipe: Recipe) -> Toolchain | str:
     local = gpu is not None and targets == (gpu.target,)
     required = recipe.backend == "tensorrt" or named is not None
     library: str = recipe.build.library
+    our_gemms = True in recipe.build.plugin_config.to_dict().values()
     if library == "auto":
-        library = FULL if local and machine.version_of(FULL) else RTX
+        library = FULL if local and full_works and not our_gemms and machine.version_of(FULL) else RTX
     else:
         required = True
+    if library == FULL and our_gemms:
+        raise InputError(
+            f"build.plugin_config: the GEMM plugins run between the plans of {RTX}, and {FULL} builds only "
+            "one; leave them at auto, or change build.library"
+        )
     if library == FULL and not local:
         raise InputError(
             f"build.library: {FULL} builds only for the GPU of the machine that it runs on, and here that is "
@@ -56,6 +62,16 @@ def choose_toolchain(recipe: Recipe) -> Toolchain | str:
             f"anywhere, it builds for {', '.join(portable)}"
         )
     return Toolchain(library, version, targets)
+
+
+def plans_could_run(recipe: Recipe) -> bool:
+    """Whether a run of the recipe on this machine could use the plans that a build would give it."""
+    toolchain, gpu = choose_toolchain(recipe), machine.find_gpu()
+    if isinstance(toolchain, str) or gpu is None:
+        return False
+    return recipe.backend == "tensorrt" or (
+        gpu.target in toolchain.targets and supported(toolchain.library, gpu)
+    )
 
 
 def check_targets(recipe: Recipe, *, algo: str = "none") -> None:

@@ -27,7 +27,10 @@ class WholeOps(DenseOps):
         logits, graph = decode(with_adapters(self, adapted) if adapted else self, model), self.graph
         graph.output(LOGITS, logits.name, logits.dtype, [SAMPLES, logits.width])
         output = Value(LOGITS, logits.width, logits.dtype).port()
-        return RunPlan(plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=[output])
+        plugins = sorted({node.op_type for node in graph.nodes if node.domain == PLUGIN_DOMAIN})
+        return RunPlan(
+            plan=f"{graph.name}.plan", inputs=list(graph.inputs), outputs=[output], plugins=plugins
+        )
 
     def plugin(self, plugin: Plugin, x: Value, *others: Value) -> Value:
         """TensorRT's parser looks an unknown operator up among the plugins, and passes it the attributes."""

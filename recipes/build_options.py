@@ -1,7 +1,7 @@
 """A recipe's `build` section."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, field_validator
 
@@ -34,6 +34,24 @@ class PluginUse(Section):
     """The values of its fields."""
 
 
+class PluginConfig(Section):
+    """Which of the layers' GEMMs run in our kernels, between the plans, instead of in TensorRT-RTX."""
+
+    gemm_swiglu_plugin: Literal["auto"] | bool = "auto"
+    """The gate and up GEMM, fused with its activation. `auto` takes quantized weights if the target is
+    Hopper, and elsewhere those that a plan can't keep packed."""
+    gemm_plugin: Literal["auto"] | bool = "auto"
+    """The other GEMMs: our kernel for few rows, and cuBLASLt for many. `auto` chooses in the same way."""
+
+    @field_validator("gemm_swiglu_plugin", "gemm_plugin", mode="before")
+    @classmethod
+    def _as_trtllm_build_spells_it(cls, value: Any) -> Any:
+        """There a type's name turns a plugin on. Here the checkpoint decides the type."""
+        if value is None or value == "disable":
+            return False
+        return True if value in ("enable", "fp8", "nvfp4", "float16", "bfloat16", "float32") else value
+
+
 class BuildConfig(Section):
     """The limits and the GPUs that an engine is built for."""
 
@@ -56,6 +74,7 @@ class BuildConfig(Section):
     """The GPUs to build plans for, such as `sm89` or `rtx5090`. Default: this machine's, else `sm89`."""
     library: Literal["auto", "tensorrt", "tensorrt-rtx"] = "auto"
     """What compiles plans. `auto` is full TensorRT where it is installed and can, else TensorRT-RTX."""
+    plugin_config: PluginConfig = Field(default_factory=PluginConfig)
     plugins: list[PluginUse] = Field(default_factory=list)
     """Plugins of your own to add to the model."""
 

@@ -4,6 +4,7 @@ Like the real ones they get only addresses and shapes, and refuse what those ref
 """
 
 import ctypes
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,11 +14,16 @@ import tensorrt_rtx
 import torch
 from onnx.reference import ReferenceEvaluator
 
+from llmctl.builder.checked_segments import CheckedSegments, twin_ops
+from llmctl.builder.plugin_choice import PluginChoice
 from llmctl.builder.segments import SegmentOps
+from llmctl.recipes.build_options import PluginConfig
 from llmctl.runtime.artifact.program import Program, max_rows
 from llmctl.runtime.backends.tensorrt.backend import TensorRTBackend
 from llmctl.runtime.backends.tensorrt.library import PlanError
 from llmctl.runtime.backends.tensorrt.plans import Plans
+from llmctl.runtime.backends.tensorrt.warm_up import WarmUp
+from llmctl.runtime.host.progress import progress
 from llmctl.runtime.models.weights import WeightReader
 
 CPU_ALIGNMENT = 64
@@ -156,23 +162,41 @@ class StandInLibrary:
         return ICudaEngine(self, self.models[plan]) if plan in self.models else None
 
 
-def record_segments(setup, lora=False):
+def record_segments(setup, lora=False, **plugin_config):
     graphs = []
     model = WeightReader(setup.checkpoint, setup.dtype, setup.device).model()
     adapted = setup.checkpoint.config if lora else None
-    return graphs, SegmentOps(setup.dtype, graphs.append).record(model, adapted)
+    ops = SegmentOps(setup.dtype, graphs.append, PluginChoice(PluginConfig(**plugin_config)))
+    return graphs, ops.record(model, adapted)
 
 
-def stand_in_backend(setup, folder, monkeypatch, *, pad=False, lora=False):
-    """The `tensorrt` back end on the setup's segments, and the library under it."""
+def stand_in_plans(setup, folder, monkeypatch, graphs, steps, *, lora=False):
     library = StandInLibrary(monkeypatch, max_rows(setup.limits))
-    graphs, steps = record_segments(setup, lora)
-    paths = [folder / f"{graph.name}.plan" for graph in graphs]
-    for graph, path in zip(graphs, paths, strict=True):
-        path.write_text(graph.name)
-        library.models[path.read_bytes()] = graph.to_onnx()
-    plans = Plans(library, paths, setup.device, cache_file=folder / "kernels")
-    program = Program.model_validate_json(
-        Program(max_rows=library.max_rows, steps=steps, takes_adapters=lora).model_dump_json()
-    )
+    for graph in graphs:
+        (folder / f"{graph.name}.plan").write_text(graph.name)
+        library.models[graph.name.encode()] = graph.to_onnx()
+    program = Program(max_rows=library.max_rows, steps=steps, takes_adapters=lora)
+    program = Program.model_validate_json(program.model_dump_json())
+    return program, Plans.of(library, folder, program, setup.device, cache_file=folder / "kernels"), library
+
+
+def stand_in_backend(setup, folder, monkeypatch, *, pad=False, lora=False, **plugin_config):
+    """The `tensorrt` back end on the setup's segments, and the library under it."""
+    graphs, steps = record_segments(setup, lora, **plugin_config)
+    program, plans, library = stand_in_plans(setup, folder, monkeypatch, graphs, steps, lora=lora)
     return TensorRTBackend(setup, program, plans, pad=pad), library
+
+
+def checked_segments(setup, lora=False, **plugin_config):
+    """The graphs and steps, with the references that a build would store."""
+    graphs, reader = [], WeightReader(setup.checkpoint, setup.dtype, setup.device)
+    with twin_ops(setup.checkpoint, reader, setup.dtype, False) as twin:
+        ops = CheckedSegments(twin, graphs.append, PluginChoice(PluginConfig(**plugin_config)))
+        return graphs, ops.record(reader.model(), setup.checkpoint.config if lora else None), ops.checks
+
+
+def farthest(setup, folder, monkeypatch, graphs, steps, checks):
+    """What the check of the first run finds."""
+    program, plans, _ = stand_in_plans(setup, folder, monkeypatch, graphs, steps)
+    embedding = WeightReader(setup.checkpoint, setup.dtype, setup.device).embedding()
+    return WarmUp(program, plans, embedding, setup.limits).run(checks, partial(progress, show=False))

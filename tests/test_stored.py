@@ -42,6 +42,11 @@ def written(path):
     return json.loads(path.read_text())
 
 
+def newest(stored, name):
+    """A version has samples only of what it changed."""
+    return [each / name for each in VERSIONS if each <= stored and (each / name).exists()][-1]
+
+
 def test_the_current_versions_have_samples():
     assert {str(manifest.FORMAT_VERSION), str(report.FORMAT_VERSION)} <= {each.name for each in VERSIONS}
 
@@ -52,8 +57,8 @@ def test_records_lose_nothing(stored):
         found = manifest.Manifest.read(stored / name).model_dump(mode="json")
         assert_holds(found, written(stored / name / "manifest.json"))
     for name in ("bench.json", "eval.json"):
-        assert_holds(report.read_report(stored / name), written(stored / name))
-    folder = stored / "calibrated"
+        assert_holds(report.read_report(newest(stored, name)), written(newest(stored, name)))
+    folder = newest(stored, "calibrated")
     assert_holds(asdict(CalibrationRecord.read(folder)), written(folder / "calibration.json"))
 
 
@@ -76,7 +81,7 @@ def test_an_engine_runs_and_its_report_compares_with_a_new_one(stored, tmp_path,
         output = llm.generate([5, 9, 200], SamplingParams(max_tokens=4, ignore_eos=True))
     assert output.outputs[0].token_ids == written(stored / "tokens.json")
     assert CliRunner().invoke(app, ["bench", "--engine", str(engine), "--report", str(new)]).exit_code == 0
-    assert_holds(written(new)["workload"], written(stored / "bench.json")["workload"])
-    assert written(new).keys() >= written(stored / "bench.json").keys()
-    result = CliRunner().invoke(app, ["compare", str(stored / "bench.json"), str(new), "--json"])
+    assert_holds(written(new)["workload"], written(newest(stored, "bench.json"))["workload"])
+    assert written(new).keys() >= written(newest(stored, "bench.json")).keys()
+    result = CliRunner().invoke(app, ["compare", str(newest(stored, "bench.json")), str(new), "--json"])
     assert json.loads(result.stdout)["kind"] == "compare"

@@ -79,7 +79,7 @@ class EngineFolder:
     def within_limits(self, recipe: Recipe) -> Recipe:
         """The recipe with its `max_seq_len` filled in. Refuses one that asks for more than was built."""
         config, built = self.checkpoint.config, self.manifest.recipe.build
-        for key in ("targets", "library", "plugins"):
+        for key in ("targets", "library", "plugin_config", "plugins"):
             if key in recipe.build.model_fields_set and getattr(recipe.build, key) != getattr(built, key):
                 raise InputError(
                     f"build.{key} is fixed when an engine is built; "

@@ -10,11 +10,16 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.host.files import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 CHECKPOINT = "checkpoint"
 PLANS = "plans"
 PROBES = "plans/probes.safetensors"
+"""Reference logits, for the single plan of full TensorRT and for all plans of format version 1."""
+CHECKS = "checks.safetensors"
+"""Beside a rank's program: reference inputs and outputs for each of its plans."""
+KERNELS = "kernels"
+"""Beside a rank's program, if it was built on its target: what TensorRT-RTX compiled for that GPU."""
 
 
 class FileEntry(BaseModel):

@@ -14,6 +14,14 @@ from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.weights.linear import Linear
 
 
+def ops_for(setup: Setup) -> PlainOps:
+    if setup.device.type != "cuda":
+        return PlainOps(setup.dtype)
+    from llmctl.runtime.backends.gpu_ops import GpuOps
+
+    return GpuOps(setup.dtype, setup.device)
+
+
 class TorchBackend:
     name = "torch"
     takes_adapters = True
@@ -32,12 +40,7 @@ class TorchBackend:
         self.weight_bytes = sum(
             weight.nbytes for weight in {model.embedding, *weights, *self._plugin_weights.values()}
         )
-        if on_gpu:
-            from llmctl.runtime.backends.gpu_ops import GpuOps
-
-            self._ops: PlainOps = GpuOps(setup.dtype, setup.device)
-        else:
-            self._ops = PlainOps(setup.dtype)
+        self._ops = ops_for(setup)
         if setup.options.torch_compile:
             compile_ops(self._ops, setup.device)
         self._adapted = with_adapters(self._ops, setup.checkpoint.config)

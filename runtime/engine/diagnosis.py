@@ -6,6 +6,8 @@ from typing import Any
 
 from llmctl.runtime.artifact.choice import choose_backend, obstacle, supported
 from llmctl.runtime.artifact.folder import EngineFolder
+from llmctl.runtime.artifact.manifest import KERNELS, PLANS
+from llmctl.runtime.artifact.program import Program, RunGemm, RunPlugin
 from llmctl.runtime.host import machine, store
 from llmctl.runtime.host.machine import FULL, RTX
 
@@ -18,6 +20,7 @@ def describe_engine(folder: Path) -> dict[str, Any]:
     manifest, checkpoint, gpu = engine.manifest, engine.checkpoint, machine.find_gpu()
     choice = choose_backend("auto", manifest.plans, gpu, "auto", engine.rebuild_command)
     plans = [name for name in manifest.files if name.endswith(".plan")]
+    has_kernels = any(name.startswith(PLANS) and name.endswith(KERNELS) for name in manifest.files)
     ranks, gpus = manifest.recipe.build.tensor_parallel_size, machine.gpu_count()
     too_few = {"ranks": f"{ranks} GPUs are needed, and this machine has {gpus}"} if 0 < gpus < ranks else {}
     return {
@@ -32,7 +35,9 @@ def describe_engine(folder: Path) -> dict[str, Any]:
         },
         "calibration": manifest.calibration,
         "build": manifest.recipe.build.to_dict(),
-        "plans": manifest.plans and {"count": len(plans), "ranks": ranks, **manifest.plans.model_dump()},
+        "plans": manifest.plans
+        and {"count": len(plans), "ranks": ranks, "kernels": has_kernels, **manifest.plans.model_dump()},
+        "operations": manifest.plans and _operations(engine),
         "versions": manifest.versions,
         "files": {"verified": len(manifest.files), "bytes": sum(f.size for f in manifest.files.values())},
         "here": {
@@ -41,6 +46,20 @@ def describe_engine(folder: Path) -> dict[str, Any]:
             **too_few,
         },
     }
+
+
+def _operations(engine: EngineFolder) -> dict[str, list[str]]:
+    """Who runs what on the `tensorrt` back end. A kind of GEMM is in both lists if the layers differ."""
+    part = engine.checkpoint.split(engine.manifest.recipe.build.tensor_parallel_size)[0]
+    program = Program.read(engine.folder, part.plan_prefix)
+    ours = {step.weights for step in program.steps if isinstance(step, RunGemm)}
+    named = [step.plugin for step in program.steps if isinstance(step, RunPlugin)]
+    found = {"tensorrt": ["embedding", "norms"], "plugins": named + program.plans[0].plugins}
+    for index, layer in enumerate(part.config.layers):
+        for key in layer.gemms:
+            found["plugins" if f"model.layers.{index}.{key}" in ours else "tensorrt"].append(f"{key} GEMM")
+    found["tensorrt"].append("lm_head GEMM")
+    return {runner: list(dict.fromkeys(names)) for runner, names in found.items()}
 
 
 def describe_machine() -> dict[str, Any]:

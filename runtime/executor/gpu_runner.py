@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import torch
 
-from llmctl.recipes.errors import InputError
+from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.executor.batch import Shape, bare_step
+from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host.integers import cdiv
@@ -27,6 +28,8 @@ PROMPT_GRAPH_TOKENS = (16, 64, 128, 256, 384, 512, 768, 1024, 1536)
 PROMPT_GRAPH_SEQUENCES = 128
 GRAPH_BYTES_PER_LAYER = 2**17
 """What the driver keeps for one graph, generously. One with adapters has twice the kernels."""
+REPLAY_TOLERANCE = 1e-3
+"""A replay runs the very same kernels. With several ranks, NCCL might sum in another order."""
 
 
 class GpuRunner(Runner):
@@ -70,6 +73,8 @@ class GpuRunner(Runner):
             self._capture_all(adapted=False)
             if self._expects_adapters:
                 self._open_pool()
+            if self._graphs and self.backend.name == "tensorrt" and not self.setup.checkpoint.shard:
+                self._check_replay()
 
     def forward(self, step: Step) -> None:
         with torch.cuda.stream(self._stream):
@@ -172,6 +177,19 @@ class GpuRunner(Runner):
         finally:
             graph.capture_end()
         return graph, _alias(logits)
+
+    def _check_replay(self) -> None:
+        """One TensorRT context serves all graphs, so a later capture might have spoiled the first."""
+        shape = max(shape for shape in self._graphs if not (shape.spans or shape.adapted))
+        found = []
+        for run in (self._run_model, super()._run_model):
+            self._inputs.upload(bare_step(self.setup, [[1]], own_blocks=True), shape)
+            found.append(run(shape)[:1].nan_to_num())
+        if not (error := logit_error(*found)) <= REPLAY_TOLERANCE:
+            raise LlmctlError(
+                f"a CUDA graph of the TensorRT plans gives logits {error:.1%} away from the same step "
+                "without it; set runtime.use_cuda_graph=false, or use `--backend torch`"
+            )
 
     def _step_of(self, tokens: int, *, decodes_only: bool = False) -> Step:
         """About this many tokens over as many sequences as the limits allow, at least one of them a chunk."""

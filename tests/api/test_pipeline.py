@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmctl import GateError, InputError, builder, load_recipe, quant
+from llmctl import LLM, GateError, InputError, builder, load_recipe, quant
 from llmctl.api import cache, pipeline
 from llmctl.quant.record import CalibrationRecord
-from llmctl.runtime.host import machine
+from llmctl.runtime.host import machine, store
 from tests.format_cases import tiny_gptq
 from tests.tiny_models import save_tiny_model
 
@@ -19,7 +19,7 @@ def steps(monkeypatch):
 
     def counted(module, name):
         step = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *arguments: ran.append(name) or step(*arguments))
+        monkeypatch.setattr(module, name, lambda *given, **named: ran.append(name) or step(*given, **named))
 
     counted(quant, "quantize")
     counted(builder, "build_engine")
@@ -139,3 +139,15 @@ def test_a_loss_limit_that_nothing_was_measured_for_does_not_pass(recipe, tmp_pa
     assert not (tmp_path / "out").exists()
     for model in ("weights=random", "weights=pretrained"):
         assert step(recipe(model, limit, "quantization.algo=none"), output=output).folder.exists()
+
+
+def test_a_run_compiles_no_plans_that_it_cannot_use_but_build_and_save_do(recipe, steps, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    auto = recipe("backend=auto", "quantization=null")
+    with LLM(recipe=auto) as llm:
+        assert not list(store.home().rglob("*.plan"))
+        assert list((llm.save(tmp_path / "saved") / "plans").glob("*.plan"))
+    built = pipeline.build(auto)
+    assert built.manifest.plans
+    steps.clear()
+    assert (pipeline.engine_for(auto).folder, steps) == (built.folder, [])

@@ -52,7 +52,7 @@ def test_the_manifest_describes_every_file(engine):
         name: hashlib.sha256(data).hexdigest() for name, data in files.items()
     }
     assert {PLAN, WEIGHTS, "checkpoint/tokenizer.json"} <= set(files)
-    assert (manifest["format_version"], manifest["targets"]) == (1, ["sm89"])
+    assert (manifest["format_version"], manifest["targets"]) == (2, ["sm89"])
     assert manifest["versions"]["tensorrt-rtx"] == manifest["plans"]["version"]
     assert manifest["recipe"]["build"]["max_num_tokens"] == 128
 
@@ -114,7 +114,7 @@ def test_a_file_that_the_manifest_does_not_list_is_named(name, engine):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"format_version": 2, "recipe": "of a new kind"}, "format_version 2.*upgrade llmctl"),
+        ({"format_version": 3, "recipe": "of a new kind"}, "format_version 3.*upgrade llmctl"),
         ({"format_version": "1"}, "not an engine's manifest"),
         ({"files": []}, "manifest.json: files"),
     ],

@@ -1,12 +1,16 @@
-"""The check of an engine's plans against its probes, with ONNX Runtime standing in for the plans."""
+"""The check of an engine's plans on their first run, with ONNX Runtime standing in for the plans."""
 
 import logging
+import shutil
 
 import pytest
 import torch
 
+from llmctl.builder import plans
+from llmctl.builder.assemble import _list_files
 from llmctl.builder.reference import make_probes
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.artifact.manifest import PROBES
 from llmctl.runtime.artifact.program import GRAPH_VERSION, Program
 from llmctl.runtime.backends.tensorrt.library import PlanError
 from llmctl.runtime.backends.torch_backend import TorchBackend
@@ -63,11 +67,51 @@ def test_plans_are_checked_once_for_each_gpu(load, caplog):
 @pytest.mark.parametrize("factor", [2, 0.5, torch.nan])
 def test_a_wrong_scale_fails_every_time(factor, load):
     for _ in range(2):
-        with pytest.raises(PlanError, match=r"wrong logits on Some GPU.*llmctl build --engine"):
+        with pytest.raises(
+            PlanError, match=r"wrong results on Some GPU.*segment_001\.plan at .*llmctl build --engine"
+        ):
             load(spoil=scaled(factor))
 
 
-@pytest.mark.parametrize(("spoil", "words"), [(scaled(2), "wrong logits"), (list.pop, "could not load")])
+def test_an_engine_of_version_1_is_held_to_its_reference_logits(load, engine, caplog):
+    limits = setup_for(engine.checkpoint).limits
+    make_probes(engine.checkpoint, torch.float32, limits, False).write(engine.folder / PROBES)
+    (engine.folder / "plans/checks.safetensors").unlink()
+    engine.manifest.files = _list_files(engine.folder)
+    with pytest.raises(PlanError, match=r"wrong results.* from the reference logits"):
+        load(spoil=scaled(2))
+    assert load().name == "tensorrt"
+    assert "from the reference logits" in caplog.text
+
+
+def test_a_build_on_its_target_keeps_the_kernels_so_that_a_first_start_compiles_none(
+    load, engine, pretend, monkeypatch, tmp_path
+):
+    def write(spoil):
+        graphs, _ = stand_in.record_segments(setup_for(engine.checkpoint))
+        spoil(graphs)
+        library = stand_in.StandInLibrary(monkeypatch, 136)
+        library.models = {graph.name.encode(): graph.to_onnx() for graph in graphs}
+        shutil.rmtree(engine.folder / "plans")
+        with monkeypatch.context() as patch:
+            patch.setattr(plans, "load_library", lambda name: library)
+            patch.setattr(plans, "GPU", torch.device("cpu"))
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            patch.setattr(
+                plans.Compiler, "compile", lambda _, graph, ranges, path: path.write_text(graph.name)
+            )
+            return plans.PlanWriter(engine.folder, engine.recipe, engine.manifest.plans).write()
+
+    pretend("sm89")
+    (warning,) = write(scaled(2))
+    assert "segment_001.plan" in warning
+    assert not (engine.folder / "plans/kernels").exists()
+    assert write(lambda graphs: None) == []
+    engine.manifest.files = _list_files(engine.folder)
+    assert load()._plans._library.compiled == []
+
+
+@pytest.mark.parametrize(("spoil", "words"), [(scaled(2), "wrong results"), (list.pop, "could not load")])
 def test_auto_moves_to_torch_loudly(spoil, words, load, caplog):
     assert load(spoil=spoil, may_fall_back=True).name == "torch"
     (warning,) = [record for record in caplog.records if record.levelno == logging.WARNING]

@@ -12,12 +12,15 @@ from llmctl.builder import build_engine
 from llmctl.builder.compiler import Compiler, Range
 from llmctl.builder.segments import SegmentOps
 from llmctl.runtime.artifact.program import Program
-from llmctl.runtime.backends.tensorrt.backend import padded_rows
+from llmctl.runtime.backends.tensorrt.backend import TensorRTBackend
 from llmctl.runtime.backends.tensorrt.library import PlanError
+from llmctl.runtime.backends.tensorrt.padding import padded_rows
+from llmctl.runtime.backends.tensorrt.warm_up import WarmUp
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.executor.start import start_executor
+from llmctl.runtime.host.progress import progress
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.scheduler.params import SamplingParams
 from tests.engine_cases import FAMILIES, PROMPTS, recipe_for, setup_for, tiny_checkpoint
@@ -121,17 +124,21 @@ def test_a_full_step_can_be_scored(pad, checkpoints, tmp_path, monkeypatch):
     torch.testing.assert_close(torch.cat(rows)[:127], expected[:127], atol=1e-3, rtol=1e-3)
 
 
-def test_a_second_start_compiles_no_kernels(checkpoints, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("plugins", "kernels"), [(False, 2 * 8 + 9), (True, 4 + 9)])
+def test_a_second_start_compiles_no_kernels(plugins, kernels, checkpoints, tmp_path, monkeypatch):
+    """A plan with a GEMM has sizes up to 128 tokens, or 136 rows of logits. Any other has one."""
     setup, counts = setup_for(checkpoints()), []
     (tmp_path / "kernels").write_text("from another GPU")
+    graphs, steps = stand_in.record_segments(setup, gemm_plugin=plugins, gemm_swiglu_plugin=plugins)
     for _ in range(2):
-        backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=True)
-        backend.warm_up()
+        program, plans, library = stand_in.stand_in_plans(setup, tmp_path, monkeypatch, graphs, steps)
+        backend = TensorRTBackend(setup, program, plans, pad=True)
+        WarmUp(program, plans, backend.embedding, setup.limits).run(None, progress)
         counts.append(len(library.compiled))
         for prompts in (PROMPTS, PROMPTS[:1], [list(range(128))]):
             backend.forward(prompt_state(setup, prompts))
         assert len(library.compiled) == counts[-1]
-    assert counts == [2 * 8 + 9, 0]  # Sizes up to 128 tokens, and 136 rows of logits.
+    assert counts == [kernels, 0]
 
 
 def test_the_stand_in_has_only_what_tensorrt_has():

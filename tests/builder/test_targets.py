@@ -1,12 +1,14 @@
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
-from llmctl.builder import build_key, check_targets
+from llmctl.builder import assemble, build_key, check_targets
 from llmctl.builder.targets import choose_toolchain, plan_spec
-from llmctl.recipes.errors import InputError
+from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.artifact.choice import choose_backend
 from llmctl.runtime.artifact.manifest import PlanSpec
 from llmctl.runtime.checkpoint.folder import Checkpoint
@@ -138,3 +140,23 @@ def test_plans_that_cannot_run_are_an_error_by_name_and_torch_under_auto(spec, g
 def test_auto_runs_plans_only_where_nvidia_supports_them(asked, library, target, expected, pretend):
     gpu = pretend(target, tensorrt_rtx="1.6", tensorrt="1.6")
     assert choose_backend(asked, plans(target, library=library), gpu, "auto", "").backend == expected
+
+
+@pytest.mark.parametrize("library", ["auto", "tensorrt"])
+def test_only_auto_goes_on_when_full_tensorrt_fails(
+    library, checkpoints, pretend, tmp_path, monkeypatch, caplog
+):
+    def compile_with_rtx_only(job):
+        (Path(job["folder"]) / "plans").mkdir()
+        if job["plans"]["library"] == "tensorrt":
+            raise LlmctlError("it crashed")
+
+    pretend("sm89", tensorrt="10.16")
+    monkeypatch.setattr(assemble, "run_worker", compile_with_rtx_only)
+    build = partial(assemble.build_engine, recipe_for(checkpoints(), {"library": library}), checkpoints())
+    if library == "auto":
+        assert build(tmp_path / "engine").manifest.plans.library == "tensorrt-rtx"
+        assert "tensorrt failed, so the build goes on with tensorrt-rtx: it crashed" in caplog.text
+    else:
+        with pytest.raises(LlmctlError, match="it crashed"):
+            build(tmp_path / "engine")

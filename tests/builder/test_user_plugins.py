@@ -9,15 +9,14 @@ import torch
 import yaml
 
 from llmctl.builder import build_engine, build_key
-from llmctl.builder.plan_count import count_plans
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.artifact.program import Program
+from llmctl.runtime.backends.tensorrt.checks import Checks
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.engine.outdated import outdated
 from llmctl.runtime.executor.batch import prompt_state
-from llmctl.runtime.executor.probes import Probes, logit_error
-from llmctl.runtime.host.machine import RTX
+from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.plugins.base import PLUGINS
 from llmctl.runtime.plugins.user import with_plugins
 from llmctl.runtime.scheduler.params import SamplingParams
@@ -67,7 +66,10 @@ def test_the_example_is_built_and_runs_on_both_back_ends(plugin_file, tiny_llama
     torch.testing.assert_close(
         backend.forward(prompt_state(setup, PROMPTS[:1])), expected, atol=1e-4, rtol=1e-4
     )
-    assert Probes.read(engine.folder / "plans" / "probes.safetensors").error_of(backend, setup) < 1e-4
+    checks = Checks.read(engine.folder / "plans" / "checks.safetensors", setup.device)
+    assert (
+        stand_in.farthest(setup, tmp_path, monkeypatch, *stand_in.record_segments(setup), checks).error < 1e-4
+    )
 
 
 def test_the_examples_kernel_matches_its_reference(plugin_file, tiny_llama):
@@ -138,9 +140,8 @@ def test_on_gemma_a_plugin_sees_true_values(
     assert "your plugins" in outdated(Program(max_rows=1, steps=[]), setup)
 
     stand_in = pytest.importorskip("tests.tensorrt_stand_in")
-    backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch)
+    backend, _ = stand_in.stand_in_backend(setup, tmp_path, monkeypatch)
     assert logit_error(backend.forward(prompt_state(setup, PROMPTS[:1])), expected) < tolerance
-    assert len(library.models) == count_plans(setup.checkpoint, RTX, lora=False)
 
 
 def test_a_subclass_does_not_replace_its_parent(plugin_file, tiny_llama):

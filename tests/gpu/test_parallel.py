@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from llmctl.builder import build_engine
-from llmctl.builder.worker import write_plans
+from llmctl.builder.plans import PlanWriter
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.host import machine
@@ -32,8 +32,8 @@ def build(folder, monkeypatch, backend, size, **options):
     keys = {"tensor_parallel_size": size, **({"library": "tensorrt-rtx"} if backend == "tensorrt" else {})}
     recipe = recipe_for(source, keys, backend=backend, dtype="float32", **options)
 
-    def in_process(job, advance):
-        write_plans(Path(job["folder"]), recipe, SimpleNamespace(**job["plans"]), lambda: advance(1))
+    def in_process(job):
+        PlanWriter(Path(job["folder"]), recipe, SimpleNamespace(**job["plans"])).write()
 
     monkeypatch.setattr("llmctl.builder.assemble.run_worker", in_process)
     model = reference_model(source)

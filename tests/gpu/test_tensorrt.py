@@ -1,6 +1,7 @@
 """Real plans on the GPU, for tiny models."""
 
 import logging
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,8 +11,9 @@ import torch
 
 from llmctl.builder import build_engine
 from llmctl.builder.compiler import Compiler, Range
+from llmctl.builder.plans import PlanWriter
 from llmctl.builder.segments import SegmentOps
-from llmctl.builder.worker import write_plans
+from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.backends.tensorrt import plugin as tensorrt_plugin
 from llmctl.runtime.backends.tensorrt.library import PlanError, load_library
 from llmctl.runtime.backends.tensorrt.plans import Plans
@@ -38,12 +40,13 @@ def build(tmp_path, monkeypatch):
         pytest.importorskip(library.replace("-", "_"))
         folder = tmp_path / "model"
         source = family(folder) if callable(family) else tiny_checkpoint(folder, family, fp8=fp8)
-        keys = {"library": library, **(keys or {})}
+        no_plugins = {"gemm_plugin": False, "gemm_swiglu_plugin": False}
+        keys = {"library": library, "plugin_config": no_plugins, **(keys or {})}
         recipe = recipe_for(source, keys, backend="tensorrt", dtype=dtype, **options)
 
-        def in_process(job, advance):
+        def in_process(job):
             spec = SimpleNamespace(**job["plans"])
-            write_plans(Path(job["folder"]), recipe, spec, lambda: advance(1))
+            PlanWriter(Path(job["folder"]), recipe, spec).write()
 
         monkeypatch.setattr("llmctl.builder.assemble.run_worker", in_process)
         return build_engine(recipe, source, tmp_path / "engine")
@@ -125,8 +128,27 @@ def test_a_wrong_scale_in_a_real_plan_is_caught(build, monkeypatch):
         compile_graph(self, graph, *args)
 
     monkeypatch.setattr(Compiler, "compile", miscompile)
-    with pytest.raises(PlanError, match="wrong logits"):
+    with pytest.raises(PlanError, match="wrong results"):
         load(build("llama", True, "bfloat16"))
+
+
+def test_a_graph_that_replays_wrongly_is_caught(build, monkeypatch):
+    engine = build("llama", False, "float32")
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
+    with pytest.raises(LlmctlError, match="use_cuda_graph=false"):
+        engine.start()
+
+
+@pytest.mark.parametrize("plugins", [False, True])
+def test_a_build_keeps_its_kernels_and_gemm_plugins_change_no_tokens(plugins, build, llmctl_home):
+    keys = {"plugin_config": {"gemm_plugin": plugins, "gemm_swiglu_plugin": plugins}}
+    engine, found = build("llama", False, "float32", keys=keys), []
+    for backend in ("tensorrt", "torch"):
+        with closing(engine.start(engine.recipe.model_copy(update={"backend": backend}))) as executor:
+            found.append(generate(executor, [*PROMPTS, list(range(150))]))
+    assert found[0] == found[1]
+    assert "plans/kernels" in engine.manifest.files
+    assert not list(llmctl_home.rglob("kernels"))
 
 
 def test_loaded_plans_hold_their_weights_once(tmp_path):

@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from llmctl.runtime.artifact.program import Program
 from llmctl.runtime.backends.tensorrt.library import Library
 from llmctl.runtime.backends.tensorrt.plugin import register_plugins
 from llmctl.runtime.host.files import replacing
@@ -21,7 +22,10 @@ class Plans:
 
     TensorRT-RTX's kernels for any shape are ten times slower than those for one, which by default it
     compiles in the background. That would race the capture of a CUDA graph and freeze the slow kernels into
-    it, so each shape's are compiled on its first run.
+    it, so each shape's are compiled on its first run. The plans named in `any_size` have no GEMM, and keep
+    the general kernels.
+
+    Kernels are read from `cache_file`, or else from `built_kernels`, and are saved to the former.
     """
 
     def __init__(
@@ -31,9 +35,12 @@ class Plans:
         device: torch.device,
         *,
         cache_file: Path | None = None,
+        built_kernels: Path | None = None,
+        any_size: Collection[str] = (),
     ) -> None:
         self._library, self._device = library, device
         self._cache_file, self._cache, self._saved_bytes = cache_file, None, 0
+        self._built_kernels, self._any_size = built_kernels, any_size
         self._stream = torch.cuda.Stream(device)
         if library.name != RTX:
             register_plugins(library.trt)
@@ -45,6 +52,21 @@ class Plans:
         self._contexts = {name: self._context(name) for name in self._engines}
         self._shapes: dict[str, list[torch.Size]] = {}
         self.weight_bytes = sum(file.stat().st_size for file in files)
+
+    @classmethod
+    def of(
+        cls, library: Library, folder: Path, program: Program, device: torch.device, **files: Path
+    ) -> Self:
+        """The plans of a program, which lie in `folder`."""
+        any_size = {step.plan for step in program.plans if not step.has_gemm}
+        return cls(
+            library, [folder / step.plan for step in program.plans], device, any_size=any_size, **files
+        )
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether any were read or saved."""
+        return self._saved_bytes > 0
 
     @contextlib.contextmanager
     def stream(self) -> Iterator[None]:
@@ -61,6 +83,7 @@ class Plans:
             current.wait_stream(self._stream)
 
     def run(self, plan: str, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> None:
+        """Fill `outputs`. Every tensor is contiguous, and starts where its allocation does."""
         context = self._contexts[plan]
         shapes = [tensor.shape for tensor in inputs.values()]
         if self._shapes.get(plan) != shapes:
@@ -104,7 +127,8 @@ class Plans:
         if self._library.name == RTX:
             config, strategies = engine.create_runtime_config(), trt.DynamicShapesKernelSpecializationStrategy
             config.set_execution_context_allocation_strategy(ours)
-            config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+            strategy = strategies.NONE if plan in self._any_size else strategies.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = strategy
             config.set_runtime_cache(self._kernel_cache(config))
             self._configs.append(config)
             context = engine.create_execution_context(config)
@@ -117,8 +141,10 @@ class Plans:
     def _kernel_cache(self, config: Any) -> Any:
         if self._cache is None:
             self._cache = cache = config.create_runtime_cache()
-            with contextlib.suppress(OSError):
-                blob = self._cache_file.read_bytes() if self._cache_file else b""
-                if blob and cache.deserialize(blob):  # It refuses one from another GPU, driver or release.
-                    self._saved_bytes = len(blob)
+            for file in filter(None, (self._cache_file, self._built_kernels)):
+                with contextlib.suppress(OSError):
+                    # It refuses one from another GPU, driver or release.
+                    if (blob := file.read_bytes()) and cache.deserialize(blob):
+                        self._saved_bytes = len(blob)
+                        break
         return self._cache

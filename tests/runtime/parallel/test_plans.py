@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from llmctl.builder import build_engine
-from llmctl.builder.plan_count import count_plans
 from llmctl.builder.reference import make_probes
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
+from llmctl.runtime.artifact.program import Program
 from llmctl.runtime.backends.sharded import with_whole_vocabulary
 from llmctl.runtime.backends.tensorrt.library import PlanError
 from llmctl.runtime.backends.torch_backend import TorchBackend
@@ -105,7 +105,9 @@ def test_the_ranks_plans_pass_their_probes_and_give_one_ranks_logits(run, engine
         assert ("First run of these plans" in caplog.text) == checked
 
 
-@pytest.mark.parametrize(("spoil", "words"), [(wrong_scale, "wrong logits"), (list.pop, "load .*rank1-")])
+@pytest.mark.parametrize(
+    ("spoil", "words"), [(wrong_scale, "wrong results.* rank1-segment_002"), (list.pop, "load .*rank1-")]
+)
 def test_one_ranks_bad_plan_fails_all_or_moves_all_to_torch(spoil, words, run):
     with pytest.raises(PlanError, match=words):
         run(spoil)
@@ -128,10 +130,7 @@ def test_sums_in_bfloat16_stay_within_the_probes_tolerance(fp8, team, tmp_path):
 
 def test_inspect_counts_each_ranks_plans(engine):
     plans = describe_engine(engine.folder)["plans"]
-    assert (plans["count"], plans["ranks"]) == (
-        2 * count_plans(engine.checkpoint.for_rank(0, 2), RTX, lora=False),
-        2,
-    )
+    assert (plans["count"], plans["ranks"]) == (2 * len(Program.read(engine.folder, "rank1-").plans), 2)
 
 
 def test_plans_run_at_their_own_size_only(engine):
