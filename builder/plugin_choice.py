@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llmctl.recipes.build_options import PluginConfig
+from llmctl.runtime.checkpoint.inventory import HEAD
 from llmctl.runtime.weights.linear import Linear
 
 FASTER_IN_OUR_KERNELS = {"sm90"}
@@ -16,13 +17,10 @@ class PluginChoice:
     targets: Sequence[str] = ("sm89",)
 
     def takes(self, linear: Linear, *, gated: bool) -> bool:
-        """The head always stays, since it may share the embedding's table."""
-        if not linear.name.startswith("model.layers."):
-            return False
         asked = self.config.gemm_swiglu_plugin if gated else self.config.gemm_plugin
+        if type(linear) is Linear:  # Such a head always stays, since it may share the embedding's table.
+            return asked is True and linear.name != HEAD
         if asked != "auto":
             return asked
-        if type(linear) is Linear:
-            return False
         widened_in_a_plan = type(linear).onnx is Linear.onnx
         return widened_in_a_plan or set(self.targets) <= FASTER_IN_OUR_KERNELS

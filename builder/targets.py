@@ -82,8 +82,8 @@ def check_targets(recipe: Recipe, *, algo: str = "none") -> None:
     if algo == "none" and recipe.quantization:
         algo = recipe.quantization.algo
     for precision, used, remedy in (
-        ("FP8", algo == "fp8", "use a model and recipe without it, such as bf16.yaml"),
-        ("INT4", algo.startswith("int4"), "set backend: torch"),
+        ("FP8", "fp8" in algo, "use a model and recipe without it, such as bf16.yaml"),
+        ("INT4", "int4" in algo, "set backend: torch"),
         ("bfloat16", recipe.dtype == "bfloat16", "set dtype: float16"),
     ):
         lacking = [target for target in toolchain.targets if int(target[2:]) < OLDEST_WITH[precision]]

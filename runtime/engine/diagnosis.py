@@ -8,6 +8,7 @@ from llmctl.runtime.artifact.choice import choose_backend, obstacle, supported
 from llmctl.runtime.artifact.folder import EngineFolder
 from llmctl.runtime.artifact.manifest import KERNELS, PLANS
 from llmctl.runtime.artifact.program import Program, RunGemm, RunPlugin
+from llmctl.runtime.checkpoint.inventory import HEAD
 from llmctl.runtime.host import machine, store
 from llmctl.runtime.host.machine import FULL, RTX
 
@@ -58,7 +59,7 @@ def _operations(engine: EngineFolder) -> dict[str, list[str]]:
     for index, layer in enumerate(part.config.layers):
         for key in layer.gemms:
             found["plugins" if f"model.layers.{index}.{key}" in ours else "tensorrt"].append(f"{key} GEMM")
-    found["tensorrt"].append("lm_head GEMM")
+    found["plugins" if HEAD in ours else "tensorrt"].append(f"{HEAD} GEMM")
     return {runner: list(dict.fromkeys(names)) for runner, names in found.items()}
 
 

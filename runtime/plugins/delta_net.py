@@ -66,7 +66,7 @@ class GatedDeltaNet(DeltaNetParams, LayerPlugin):
         inputs = torch.cat([ring[earlier % width].where(earlier[:, None] >= 0, 0), qkv]).float()
         kept = torch.arange(max(keep - width, 0), keep, device=qkv.device)
         ring[(position + kept) % width] = qkv[kept]
-        total = sum(inputs[tap : tap + len(qkv)] * weight[tap] for tap in range(width))
+        total = torch.stack([inputs[tap : tap + len(qkv)] * weight[tap] for tap in range(width)]).sum(0)
         return F.silu(scaled(total, self.qkv_gain))
 
     def _delta_rule(
