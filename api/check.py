@@ -77,7 +77,7 @@ def _modules(config: ModelConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield name, (config.vocab_size, config.hidden_size)
     yield "model.norm", (config.hidden_size,)
     for index, layer in enumerate(config.layers):
-        for name in (*layer.norms, *(layer.output_norms or ())):
+        for name in layer.all_norms:
             yield f"model.layers.{index}.{name}", (config.hidden_size,)
         for gemm in layer.gemms.values():
             for name, width in gemm.widths.items():

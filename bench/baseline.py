@@ -45,6 +45,10 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
             )
         else:
             parameter.copy_(tensors.read(name, tuple(parameter.shape)))
+    for index, layer in enumerate(checkpoint.config.layers):
+        if layer.scalar:
+            name = f"model.layers.{index}.{layer.scalar}"
+            model.get_buffer(name).copy_(tensors.read(name, (1,)))
     # No EOS, and none of the model's own sampling.
     model.generation_config = GenerationConfig(pad_token_id=0)
     return model.eval()

@@ -13,7 +13,7 @@ from llmctl.runtime.weights.expert_reading import ExpertReader
 from llmctl.runtime.weights.interleaved_experts import InterleavedExpertReader
 from llmctl.runtime.weights.tensors import Tensors
 
-_FEED_FORWARD = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(?!shared_expert)(.+)")
+_FEED_FORWARD = re.compile(r"model\.layers\.(\d+)\.(?:\w+\.)?(experts\..+|(gate|router)\.(\w+\.)?weight)")
 
 
 def fill_experts(model: Any, checkpoint: Checkpoint, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:

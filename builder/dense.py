@@ -46,6 +46,9 @@ class DenseOps(ABC):
         graph, width = self.graph, residual.width
         total = self.take(residual) if x is None else graph.node("Add", self.take(x), self.take(residual))
         wide = graph.cast(total, self.dtype, FLOAT)
+        if norm.sum_gain != 1:
+            wide = graph.node("Mul", wide, graph.scalar(norm.sum_gain))
+            total = graph.cast(wide, FLOAT, self.dtype)
         mean = graph.node("ReduceMean", graph.node("Mul", wide, wide), graph.node("Constant", value_ints=[1]))
         inverse = graph.node(
             "Reciprocal", graph.node("Sqrt", graph.node("Add", mean, graph.scalar(norm.eps)))
@@ -58,6 +61,11 @@ class DenseOps(ABC):
 
     def linear(self, x: Value, linear: Linear) -> Value:
         return self.give(self.gemm(self.take(x), linear), linear.width, self.dtype)
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        graph = self.graph
+        scaled = graph.node("Mul", graph.cast(self.take(x), self.dtype, FLOAT), graph.scalar(1 / cap))
+        return self.narrow(graph.node("Mul", graph.node("Tanh", scaled), graph.scalar(cap)), x.width, None)
 
     @abstractmethod
     def adapted_linear(self, x: Value, linear: Linear, adapters: Plugin) -> Value: ...

@@ -69,13 +69,13 @@ def _units(model: ModelConfig) -> Iterator[Unit]:
                 yield Unit({name: [name] for name in names}, names, {gemm.depth}, widths)
         if isinstance(experts, ExpertsSpec):
             module, sizes = (
-                f"{prefix}.{experts.module}.experts",
+                f"{experts.module_in(index)}.experts",
                 {experts.hidden_size, experts.intermediate_size},
             )
             members = {
                 f"{module}.{expert}.{spellings[0]}": [
-                    f"{prefix}.{parent}.experts.{expert}.{name}"
-                    for parent in {experts.module, "mlp"}
+                    f"{parent}.experts.{expert}.{name}"
+                    for parent in {experts.module_in(index), f"{prefix}.mlp" if experts.module else prefix}
                     for name in spellings
                 ]
                 for expert in range(experts.num_experts)
@@ -92,5 +92,5 @@ def _never_quantized(model: ModelConfig) -> Iterator[str]:
             name for gemm in layer.gemms.values() for name in gemm.widths if not name.endswith(QUANTIZED)
         ]
         if isinstance(layer.feed_forward, ExpertsSpec):
-            names += [f"{layer.feed_forward.module}.{router}" for router in ROUTERS]
+            yield from (f"{layer.feed_forward.module_in(index)}.{router}" for router in ROUTERS)
         yield from (f"model.layers.{index}.{name}" for name in names)

@@ -12,11 +12,11 @@ from typing import Any
 
 from llmctl.runtime.checkpoint.blocks.experts import SEPARATE
 
-_SCALE = re.compile(r"(model\.layers\.\d+)\.\w+\.experts\.(\d+)\.(\w+)\.(weight|input)_scale")
+_SCALE = re.compile(r"(model\.layers\.\d+)(?:\.\w+)?\.experts\.(\d+)\.(\w+)\.(weight|input)_scale")
 
 
 def experts_modules(model: Any) -> list[Any]:
-    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+    return [module for name, module in model.named_modules() if name.rpartition(".")[2] == "experts"]
 
 
 @dataclass

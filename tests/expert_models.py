@@ -19,6 +19,16 @@ GRANITE = {
     "tie_word_embeddings": True,
 }
 QWEN = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+GEMMA4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 20,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": False,
+}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
 MODELS = {
     "qwen3_moe": ("qwen3_moe", {**QWEN, "norm_topk_prob": True}),
     "qwen3_moe-mixed": (
@@ -32,6 +42,11 @@ MODELS = {
     "gpt_oss": (
         "gpt_oss",
         {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 20, "swiglu_limit": 1.5},
+    ),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4-moe": (
+        "gemma4_text",
+        {**GEMMA4, **GEMMA4_MOE, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
 }
 WIDE = {

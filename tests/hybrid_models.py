@@ -37,6 +37,7 @@ TOWERS = {
     "qwen3_5": {**_QWEN_TOWER, "num_position_embeddings": 4},
     "qwen3_5_moe": {**_QWEN_TOWER, "num_position_embeddings": 4},
     "gemma3": {**_TOWER, "image_size": 32, "patch_size": 2},
+    "gemma4": {**_TOWER, "num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
     "mistral3": {**_TOWER, "model_type": "pixtral", "head_dim": 8, "image_size": 28},
 }
 

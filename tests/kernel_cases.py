@@ -89,7 +89,7 @@ def attention_case(
         qk_norm=torch.rand(2, op.head_dim, device=device) + 0.5 if op.qk_norm_eps else None,
         sink_logits=2 * torch.randn(op.num_heads, device=device) if op.learned_sinks else None,
     )
-    width = op.num_heads * op.query_width + 2 * op.num_kv_heads * op.head_dim
+    width = op.num_heads * op.query_width + (2 - op.k_as_v) * op.num_kv_heads * op.head_dim
     return random_tensor((len(positions), width), dtype, device), state
 
 

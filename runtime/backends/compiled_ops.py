@@ -16,7 +16,7 @@ def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _add_norm(
     x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, numbers: torch.Tensor, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    residual = x + residual
+    residual = (x + residual) * numbers[2]
     value = residual.float()
     factor = torch.rsqrt(value.square().mean(dim=1, keepdim=True) + numbers[0]) * numbers[1]
     return _cast(value * weight * factor, dtype), residual
@@ -34,10 +34,15 @@ def compile_ops(ops: PlainOps, device: torch.device) -> None:
     numbers = cache(lambda *values: torch.tensor(values, device=device))
 
     def add_norm(
-        x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float, scale: float | None
+        x: torch.Tensor | None,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        scale: float | None,
+        sum_gain: float = 1.0,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         x = torch.zeros_like(residual) if x is None else x
-        return norm(x, residual, weight, numbers(eps, 1 / (scale or 1)), FP8 if scale else x.dtype)
+        return norm(x, residual, weight, numbers(eps, 1 / (scale or 1), sum_gain), FP8 if scale else x.dtype)
 
     def swiglu(
         x: torch.Tensor, gains: tuple[float, ...], scale: float | None, gelu: bool = False

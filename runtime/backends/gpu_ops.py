@@ -10,6 +10,7 @@ from llmctl.runtime.kernels.gemms.base import GpuGemm
 from llmctl.runtime.kernels.lora import Gate, lora
 from llmctl.runtime.kernels.lora_args import LoraState
 from llmctl.runtime.kernels.quantize import quantize
+from llmctl.runtime.kernels.soft_cap import soft_cap
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.lora import Lora
 from llmctl.runtime.weights.fp8 import FP8
@@ -35,6 +36,9 @@ class GpuOps(PlainOps):
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
         fused = self._gemm(gate_up).gated(x, gate_up, scale)
         return super().gated_linear(x, gate_up, scale) if fused is None else fused
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
+        return soft_cap(x, cap)
 
     def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         width, dtype = plugin.output(x.shape[1], x.dtype)

@@ -12,9 +12,14 @@ from llmctl.runtime.weights.linear import Linear
 
 
 def add_norm(
-    x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float, scale: float | None
+    x: torch.Tensor | None,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    scale: float | None,
+    sum_gain: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    residual = residual if x is None else x + residual
+    residual = residual if x is None else scaled(x + residual, sum_gain)
     value = residual.float()
     factor = (
         torch.linalg.vector_norm(value, dim=1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
@@ -46,7 +51,7 @@ class PlainOps:
     def add_norm(
         self, x: torch.Tensor | None, residual: torch.Tensor, norm: Norm, scale: float | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.fused_norm(x, residual, norm.weight, norm.eps, scale)
+        return self.fused_norm(x, residual, norm.weight, norm.eps, scale, norm.sum_gain)
 
     def to_fp8(self, x: torch.Tensor, scale: float) -> torch.Tensor:
         return narrow(x, scale, x.dtype)
@@ -59,6 +64,9 @@ class PlainOps:
 
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:
         return self.gate(self.linear(x, gate_up), gate_up, scale)
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
+        return x.float().div_(cap).tanh_().mul_(cap).to(x.dtype)
 
     def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         return plugin(x, self.state, None, others)

@@ -38,6 +38,8 @@ class ModelConfig:
     residual_scale: float = 1.0
     """Multiplies each block's output before that joins the residual stream."""
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    """If positive, the logits are `logit_cap * tanh(logits / logit_cap)`."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> "ModelConfig":

@@ -88,8 +88,8 @@ def _in_layer(layer: LayerSpec, name: str, of_matrix: bool) -> bool:
     if suffix == "bias":
         return any(gemm.biased and module in gemm.widths for gemm in layer.gemms.values())
     if suffix == "weight":
-        return module in (*layer.norms, *(layer.output_norms or ()))
-    return name in kv_scales.NAMES
+        return module in layer.all_norms
+    return name in (*kv_scales.NAMES, layer.scalar)
 
 
 def _is_zero(tensor: StoredTensor) -> bool:

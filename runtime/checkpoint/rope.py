@@ -43,6 +43,12 @@ def _yarn(frequencies: np.ndarray, p: Parameters) -> Scaled:
     return frequencies * (1 - stretched + stretched / factor), magnitude
 
 
+def _proportional(frequencies: np.ndarray, p: Parameters) -> Scaled:
+    """The pairs span the whole head, but only the fastest of them turn."""
+    turning = np.arange(len(frequencies)) < int(p["partial_rotary_factor"] * len(frequencies))
+    return frequencies * turning / (p.get("factor") or 1), 1.0
+
+
 SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Scaled]] = {
     "default": lambda frequencies, p: (frequencies, 1.0),
     "linear": lambda frequencies, p: (frequencies / p["factor"], 1.0),
@@ -50,6 +56,7 @@ SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Scaled]] = {
     "dynamic": lambda frequencies, p: (frequencies, 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
 }
 
 
@@ -102,6 +109,8 @@ class Rope:
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise InputError(f"RoPE's {key} must be a positive number, not {value!r}")
         share = p["partial_rotary_factor"]
+        if kind == "proportional" and 0 <= share <= 1:
+            share = 1
         if share != 1 and not partial:
             raise InputError("partial_rotary_factor is not supported in a family that rotates whole heads")
         if not 0 < (width := int(head_dim * share)) <= head_dim or width % 2:

@@ -214,7 +214,7 @@ def _span_limit(setup: Setup) -> int:
     from llmctl.runtime.kernels.tuning import prefill_tiles
 
     return min(
-        prefill_tiles(setup.device, setup.dtype, spec.head_dim).rows // (spec.num_heads // spec.num_kv_heads)
+        prefill_tiles(setup.device, setup.dtype, spec.head_dim).span(spec.num_heads // spec.num_kv_heads)
         for spec in specs
     )
 

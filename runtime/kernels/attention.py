@@ -16,27 +16,30 @@ from llmctl.runtime.weights.fp8 import FP8
 
 
 def paged_attention(op: AttentionParams, out: torch.Tensor, qkv: torch.Tensor, step: AttentionState) -> None:
-    rotate_and_cache(op, qkv, step)
+    qkv = rotate_and_cache(op, qkv, step)
     if len(step.decodes):
+        programs, window = len(step.decodes) * op.num_kv_heads, int(step.window[0])
         attend_decodes(
-            op,
-            out,
-            qkv,
-            step,
-            tuning.decode_tiles(qkv.device, qkv.dtype, len(step.decodes) * op.num_kv_heads),
+            op, out, qkv, step, tuning.decode_tiles(qkv.device, qkv.dtype, programs, op.head_dim, window)
         )
     if len(step.spans):
         attend_spans(op, out, qkv, step, tuning.prefill_tiles(qkv.device, qkv.dtype, op.head_dim))
 
 
-def rotate_and_cache(op: AttentionParams, qkv: torch.Tensor, step: AttentionState) -> None:
+def rotate_and_cache(op: AttentionParams, x: torch.Tensor, step: AttentionState) -> torch.Tensor:
+    """Returns what the other kernels read. That is `x` itself, unless it has no room for the values."""
     k_scale, v_scale = op.cache_scales(step.cache)
-    rope_cache_kernel[(len(qkv),)](
-        qkv, step.cache, step.rope, step.positions, step.slots, step.qk_norm, len(step.decodes),
-        op.q_gain, op.k_gain, op.v_gain / v_scale, 1 / k_scale, op.qk_norm_eps, ROTATED=step.rope.shape[1],
-        Q_TILE=next_power_of_2(op.num_heads), KV_TILE=next_power_of_2(op.num_kv_heads), **_shape(op, step),
+    qkv = x.new_empty((len(x), x.shape[1] + op.num_kv_heads * op.head_dim)) if op.k_as_v else x
+    # A norm undoes a gain before it, except that the gain dwarfs its epsilon.
+    v_gain, v_eps = (1.0, op.qk_norm_eps / op.v_gain**2) if op.v_norm else (op.v_gain, None)
+    rope_cache_kernel[(len(x),)](
+        qkv, x if op.k_as_v else None, step.cache, step.rope, step.positions, step.slots, step.qk_norm,
+        len(step.decodes), op.q_gain, op.k_gain, v_gain / v_scale, 1 / k_scale, op.qk_norm_eps, v_eps,
+        ROTATED=step.rope.shape[1], Q_TILE=next_power_of_2(op.num_heads),
+        KV_TILE=next_power_of_2(op.num_kv_heads), **_shape(op, step),
         num_warps=4 if op.head_dim <= 128 else 8,
     )  # fmt: skip
+    return qkv
 
 
 def attend_decodes(
@@ -73,12 +76,12 @@ def attend_spans(
     step: AttentionState,
     tiles: tuning.PrefillTiles,
 ) -> None:
-    """No span may be longer than `tiles.rows` over the number of query heads that share a KV head."""
+    """No span may be longer than `tiles.span` allows."""
     shape = _shape(op, step)
-    prefill_attention_kernel[(len(step.spans) * op.num_kv_heads,)](
+    prefill_attention_kernel[(len(step.spans) * tiles.pieces * op.num_kv_heads,)](
         out, qkv, step.cache, step.positions, step.blocks, step.spans,
         step.trees if len(step.trees) else None, *_scales(op, step), op.gate_gain or None, step.sink_logits,
-        ROWS=tiles.rows, KEYS=tiles.keys, CACHED_KEYS=min(tiles.keys, shape["PAGE"]),
+        ROWS=tiles.rows, KEYS=tiles.keys, CACHED_KEYS=min(tiles.keys, shape["PAGE"]), PIECES=tiles.pieces,
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **shape, **_window(step),
     )  # fmt: skip
 

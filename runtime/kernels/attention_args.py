@@ -60,6 +60,10 @@ class AttentionParams:
     """Each head's query is followed by a gate. The head's output is multiplied by `sigmoid(gate * this)`."""
     learned_sinks: int = 0
     """Whether the step has `sink_logits`."""
+    v_norm: int = 0
+    """Whether values pass an RMS norm with `qk_norm_eps`, and no weights."""
+    k_as_v: int = 0
+    """Whether the input ends with the keys, which also serve as the values."""
 
     @property
     def query_width(self) -> int:

@@ -10,7 +10,7 @@ from llmctl.runtime.weights.fp8 import FP8
 
 @triton.jit
 def add_norm_kernel(
-    out, x, residual, weight, eps, inverse_scale,
+    out, x, residual, weight, eps, inverse_scale, sum_gain,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)
@@ -20,7 +20,8 @@ def add_norm_kernel(
     await_inputs(CHAINED)
     total = tl.load(residual + at, inside, other=0.0)
     if x is not None:
-        total = (total.to(tl.float32) + tl.load(x + at, inside, other=0.0).to(tl.float32)).to(total.dtype)
+        wide = total.to(tl.float32) + tl.load(x + at, inside, other=0.0).to(tl.float32)
+        total = (wide if sum_gain is None else wide * sum_gain).to(total.dtype)
         tl.store(residual + at, total, inside)
     value = total.to(tl.float32)
     factor = tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * inverse_scale
@@ -28,14 +29,19 @@ def add_norm_kernel(
 
 
 def add_norm(
-    x: torch.Tensor | None, residual: torch.Tensor, weight: torch.Tensor, eps: float, scale: float | None
+    x: torch.Tensor | None,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    scale: float | None,
+    sum_gain: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Adds `x` to `residual` in place."""
+    """Adds `x` to `residual` in place, and multiplies that sum by `sum_gain`."""
     rows, width = residual.shape
     out = new_rows(residual, width, FP8 if scale else residual.dtype)
     block = triton.next_power_of_2(width)
     add_norm_kernel[(rows,)](
-        out, x, residual, weight, eps, 1 / (scale or 1), width, block,
+        out, x, residual, weight, eps, 1 / (scale or 1), None if sum_gain == 1 else sum_gain, width, block,
         num_warps=min(16, max(1, block // 512)), **chained(out.device),
     )  # fmt: skip
     return out, residual

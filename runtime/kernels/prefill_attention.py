@@ -29,16 +29,22 @@ def prefill_attention_kernel(
     out, qkv, cache, positions, blocks, spans, trees, score_scale, out_scale, gate_gain, sink_logits,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    QUERY: tl.constexpr, CACHED_KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    QUERY: tl.constexpr, CACHED_KEYS: tl.constexpr, PIECES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program for each span and KV head. Its rows are the span's tokens times that head's queries.
 
     Keys from earlier steps come from the KV cache. The chunk's own come from `qkv`, with no widening.
+    Where tiles are too small for a span, `PIECES` programs each take some of its tokens.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     STRIDE: tl.constexpr = HEADS * QUERY + 2 * KV_HEADS * HEAD_DIM
-    span, kv_head = spans + tl.program_id(0) // KV_HEADS * 4, tl.program_id(0) % KV_HEADS
+    span, kv_head = spans + tl.program_id(0) // (PIECES * KV_HEADS) * 4, tl.program_id(0) % KV_HEADS
     first, count, chunk, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    if PIECES > 1:
+        skip = tl.program_id(0) // KV_HEADS % PIECES * (ROWS // GROUP)
+        first, count = first + skip, tl.minimum(count - skip, ROWS // GROUP)
+        if skip > 0 and count <= 0:
+            return
     cached = tl.where(count > 0, tl.load(positions + chunk), 0)  # A graph's padding spans are empty.
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     tokens, heads = (first + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP

@@ -31,13 +31,16 @@ def _keep(value, entry, packed, inside, in_chunk):
 
 @triton.jit(do_not_specialize=["num_decodes"])
 def rope_cache_kernel(
-    qkv, cache, rope, positions, slots, qk_norm, num_decodes,
-    q_gain, k_gain, v_factor, inverse_k_scale, eps,
+    qkv, qk, cache, rope, positions, slots, qk_norm, num_decodes,
+    q_gain, k_gain, v_factor, inverse_k_scale, eps, v_eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     QUERY: tl.constexpr, ROTATED: tl.constexpr, Q_TILE: tl.constexpr, KV_TILE: tl.constexpr,
     DIMS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """One program a token. Queries are rotated in place."""
+    """One program a token. Queries are rotated in place.
+
+    With `qk`, that is the input, its keys also serve as the values, and `qkv` is only written.
+    """
     HALF: tl.constexpr = HEAD_DIM // 2
     TURNED: tl.constexpr = ROTATED // 2
     PARTS: tl.constexpr = QUERY // HEAD_DIM
@@ -57,11 +60,19 @@ def rope_cache_kernel(
     q, k = row + heads * QUERY, row + (PARTS * HEADS + kv_heads) * HEAD_DIM
     v = k + KV_HEADS * HEAD_DIM
     in_q, in_kv = (heads < HEADS) & (half < HALF), (kv_heads < KV_HEADS) & (half < HALF)
+    q_from, k_from, v_from = q, k, v
+    if qk is not None:
+        source = qk + token.to(tl.int64) * (PARTS * HEADS + KV_HEADS) * HEAD_DIM + lows
+        q_from, k_from = source + heads * QUERY, source + (PARTS * HEADS + kv_heads) * HEAD_DIM
+        v_from = k_from
     await_inputs(CHAINED)
 
-    v_low, v_high = tl.load(v, in_kv).to(tl.float32), tl.load(v + apart, in_kv).to(tl.float32)
-    q_low, q_high = _rotated(q, in_q, q_gain, cos, sin, qk_norm, eps, half, lows, apart, HEAD_DIM, 0)
-    k_low, k_high = _rotated(k, in_kv, k_gain, cos, sin, qk_norm, eps, half, lows, apart, HEAD_DIM, 1)
+    v_low, v_high = tl.load(v_from, in_kv).to(tl.float32), tl.load(v_from + apart, in_kv).to(tl.float32)
+    if v_eps is not None:
+        squares = tl.where(in_kv, v_low * v_low + v_high * v_high, 0.0)
+        v_factor *= tl.rsqrt(tl.sum(squares, axis=1) / HEAD_DIM + v_eps)[:, None]
+    q_low, q_high = _rotated(q_from, in_q, q_gain, cos, sin, qk_norm, eps, half, lows, apart, HEAD_DIM, 0)
+    k_low, k_high = _rotated(k_from, in_kv, k_gain, cos, sin, qk_norm, eps, half, lows, apart, HEAD_DIM, 1)
     tl.debug_barrier()  # With few heads, several threads hold each element: all read before any writes.
     tl.store(q, q_low, in_q)
     tl.store(q + apart, q_high, in_q)

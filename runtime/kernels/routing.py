@@ -27,6 +27,8 @@ class Router(NamedTuple):
     bias: torch.Tensor | None
     top_k: int
     renormalize: bool
+    gate_scales: torch.Tensor | None = None
+    """`[experts]`, float32: each multiplies that expert's gates."""
 
 
 class Routes(NamedTuple):
@@ -79,7 +81,7 @@ def router_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def choose_kernel(
-    counts, members, gates, chosen_experts, partial_logits, bias, tokens,
+    counts, members, gates, chosen_experts, partial_logits, bias, gate_scales, tokens,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, SPLITS: tl.constexpr,
     ROWS: tl.constexpr, LANES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -105,6 +107,8 @@ def choose_kernel(
         choices, keys = tl.where(taken, choice, choices), tl.where(taken, -0x7FFFFFFF, keys)
     weights = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
     total = tl.sum(tl.where(choices >= 0, weights, 0.0) if RENORMALIZE else weights, axis=1, keep_dims=True)
+    if gate_scales is not None:
+        weights *= tl.load(gate_scales + experts, exists, other=0.0)[None, :]
     chosen, assignments = inside & (choices >= 0), rows * TOP_K + choices
     tl.store(gates + assignments, weights / total, chosen)
     tl.store(chosen_experts + assignments, experts[None, :], chosen)
@@ -162,8 +166,8 @@ def route(
     lanes = triton.next_power_of_2(experts)
     choosers = min(tiles.choosers, MOST_LOGITS // lanes)
     choose_kernel[(triton.cdiv(tokens, choosers),)](
-        *routes, logits, router.bias, tokens, experts, router.top_k, router.renormalize, splits,
-        choosers, lanes, num_warps=min(4, choosers), **chained(x.device),
+        *routes, logits, router.bias, router.gate_scales, tokens, experts, router.top_k, router.renormalize,
+        splits, choosers, lanes, num_warps=min(4, choosers), **chained(x.device),
     )  # fmt: skip
     return routes, x if codes is None else codes, scales
 

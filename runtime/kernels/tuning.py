@@ -13,6 +13,8 @@ from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
 from llmctl.runtime.weights.spans import RUN
 
 MAX_SPLITS = 32
+SHORT_WINDOW = 128
+"""Reading so few keys in turn takes less time than launching the kernel that merges splits."""
 FEW_ROWS = 256
 """Up to so many rows, LoRA spreads a row's work over many programs, so that enough of them read the pool."""
 
@@ -31,6 +33,12 @@ class PrefillTiles(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
+    pieces: int = 1
+    """Programs that share a span. All layers get the same spans, so small tiles must not shorten them."""
+
+    def span(self, group: int) -> int:
+        """The most tokens in a span, if so many query heads share a KV head."""
+        return self.rows // group * self.pieces
 
 
 class LinearTiles(NamedTuple):
@@ -118,12 +126,16 @@ _MODEST_INT4_TIERS = {
 }
 
 
-def decode_tiles(device: torch.device, dtype: torch.dtype, programs: int) -> DecodeTiles:
+def decode_tiles(
+    device: torch.device, dtype: torch.dtype, programs: int, head_dim: int = 128, window: int = 0
+) -> DecodeTiles:
     """Contexts are split only as far as it takes to occupy the GPU."""
     splits = max(1, min(MAX_SPLITS, 2 * multiprocessors(device) // programs))
-    if is_hopper(device) and dtype != torch.float32:
-        return DecodeTiles(64, 4, 5, splits)
-    return DecodeTiles(32, 4, 3, splits)
+    if not is_hopper(device) or dtype == torch.float32:
+        return DecodeTiles(32 if head_dim <= 256 else 16, 4, 3, splits)
+    if 0 < window <= SHORT_WINDOW:
+        splits = 1
+    return DecodeTiles(64, 4, 5, splits) if head_dim <= 256 else DecodeTiles(32, 8, 5, splits)
 
 
 def prefill_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> PrefillTiles:
@@ -131,6 +143,10 @@ def prefill_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> Pr
         return PrefillTiles(128, 64, 8, 2, registers=128)  # Two programs fit a multiprocessor.
     if is_hopper(device) and dtype != torch.float32 and head_dim <= 256:
         return PrefillTiles(128, 64, 8, 2)
+    if is_hopper(device) and dtype != torch.float32:
+        return PrefillTiles(32, 32, 8, 2, pieces=16)
+    if head_dim > 256:
+        return PrefillTiles(16, 16, 4, 1, pieces=16)
     return PrefillTiles(64, 32, 4, 1 if dtype == torch.float32 else 2)
 
 

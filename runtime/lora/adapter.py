@@ -16,7 +16,7 @@ from llmctl.runtime.checkpoint.weight_files import name_in_model
 from llmctl.runtime.lora.rescaling import rescaling_factors
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-_OF_EXPERTS = re.compile(r"\.(block_sparse_moe|mlp\.(experts|gate|router|shared_expert_gate))\.")
+_OF_EXPERTS = re.compile(r"\.(block_sparse_moe|experts|router|mlp\.(gate|shared_expert_gate))\.")
 
 Factors = tuple[torch.Tensor, torch.Tensor, float]
 """A `[rank, in]`, B `[out, rank]`, and the scaling: the output gains `x @ A.T @ B.T * scaling`."""

@@ -12,6 +12,15 @@ from llmctl.runtime.weights.linear import Linear
 
 
 @dataclass(frozen=True, eq=False)
+class Branch:
+    """As `BranchSpec` describes it."""
+
+    block: Block
+    norm: Norm
+    output_norms: tuple[Norm, Norm]
+
+
+@dataclass(frozen=True, eq=False)
 class Layer:
     mixer_norm: Norm
     mixer: Mixer
@@ -21,6 +30,7 @@ class Layer:
     feed_forward_output_norm: Norm | None = None
     extras: tuple[Plugin, ...] = ()
     """Run in turn on the feed-forward's output."""
+    branch: Branch | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +43,7 @@ class Model:
     embedding_gain: Plugin | None = None
     all_reduce: Plugin | None = None
     """Sums the ranks' embeddings, and their outputs of each block."""
+    logit_cap: float = 0.0
 
 
 def decode(ops: Ops[Value], model: Model) -> Value:
@@ -44,11 +55,26 @@ def decode(ops: Ops[Value], model: Model) -> Value:
         if depth == model.num_layers:  # The last mixer has stored what it keeps, so the other rows are done.
             x, residual = ops.sampled(x), ops.sampled(residual)
         x = _finished(ops, layer.mixer.project(ops, x), model, layer.mixer_output_norm)
-        x, residual = ops.add_norm(x, residual, layer.feed_forward_norm, layer.feed_forward.input_scale)
-        x = _finished(ops, layer.feed_forward.forward(ops, x), model, layer.feed_forward_output_norm)
+        x, residual = _feed_forward(ops, x, residual, model, layer)
         x = _through(ops, x, *layer.extras)
     x, _ = ops.add_norm(x, residual, model.final_norm, model.head.input_scale)
-    return ops.linear(x, model.head)
+    logits = ops.linear(x, model.head)
+    return ops.soft_cap(logits, model.logit_cap) if model.logit_cap else logits
+
+
+def _feed_forward(
+    ops: Ops[Value], x: Value, residual: Value, model: Model, layer: Layer
+) -> tuple[Value, Value]:
+    """From the mixer's output and the stream, to the feed-forward's output and the stream."""
+    x, residual = ops.add_norm(x, residual, layer.feed_forward_norm, layer.feed_forward.input_scale)
+    x, branch, last_norm = layer.feed_forward.forward(ops, x), layer.branch, layer.feed_forward_output_norm
+    if branch is None:
+        return _finished(ops, x, model, last_norm), residual
+    assert last_norm
+    x = _finished(ops, x, model, branch.output_norms[0])
+    y, residual = ops.add_norm(None, residual, branch.norm, branch.block.input_scale)
+    y = _finished(ops, branch.block.forward(ops, y), model, branch.output_norms[1])
+    return ops.add_norm(y, x, last_norm, None)[0], residual
 
 
 def _through(ops: Ops[Value], x: Value, *plugins: Plugin | None) -> Value:

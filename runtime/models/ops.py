@@ -17,6 +17,8 @@ class Norm:
     weight: torch.Tensor
     """Float32."""
     eps: float
+    sum_gain: float = 1.0
+    """Multiplies the residual stream, once the block before has been added to it."""
 
 
 class Ops(Protocol[Value]):
@@ -42,6 +44,9 @@ class Ops(Protocol[Value]):
 
     def gated_linear(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
         """`activation(gate) * up` of the GEMM's two halves, each times its gain."""
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        """`cap * tanh(x / cap)`."""
 
     def plugin(self, plugin: Plugin, x: Value, *others: Value) -> Value:
         """The plugin may overwrite `x`. It only reads `others`."""

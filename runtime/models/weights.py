@@ -1,19 +1,21 @@
 """Reading a checkpoint into the pieces that the decoder is written over."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import cast
 
 import torch
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint.blocks.base import BranchSpec
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.inventory import EMBEDDING, FINAL_NORM, HEAD
 from llmctl.runtime.checkpoint.shard import ALIGNMENT
 from llmctl.runtime.host.team import require_alive
 from llmctl.runtime.models.blocks import BLOCKS
 from llmctl.runtime.models.blocks.base import Mixer
-from llmctl.runtime.models.decoder import Layer, Model
+from llmctl.runtime.models.decoder import Branch, Layer, Model
 from llmctl.runtime.models.ops import Norm
 from llmctl.runtime.models.reader import LayerReader
 from llmctl.runtime.plugins.all_reduce import AllReduce
@@ -48,14 +50,16 @@ class WeightReader:
         """The whole model. Its `layers` are read as they are iterated, once."""
         config, embedding = self._config, self.embedding()
         gain = config.embedding_scale / config.stream_scale
+        final_norm = self._norm(FINAL_NORM, config.stream_scale, config.logit_scale)
         return Model(
             num_layers=config.num_layers,
             embedding=embedding,
             layers=map(self._layer, range(config.num_layers)),
-            final_norm=self._norm(FINAL_NORM, config.stream_scale, config.logit_scale),
+            final_norm=self._after_layer(config.num_layers - 1, final_norm),
             head=self._prepare(self._own_head(embedding) or Linear(HEAD, embedding)),
             embedding_gain=Rescale(gain) if gain != 1 else None,
             all_reduce=AllReduce() if self._checkpoint.shard else None,
+            logit_cap=config.logit_cap,
         )
 
     def embedding(self) -> torch.Tensor:
@@ -117,12 +121,27 @@ class WeightReader:
 
     def _layer(self, index: int) -> Layer:
         config, spec, reader = self._config, self._config.layers[index], self._reader(index)
-        mixer, feed_forward = (BLOCKS[type(block)].read(block, reader) for block in spec.blocks)
+        mixer, feed_forward = (BLOCKS[type(block)].read(block, reader) for block in spec.blocks[:2])
         first, second = (self._norm(reader.full_name(name), config.stream_scale, 1.0) for name in spec.norms)
         gain = config.residual_scale / config.stream_scale
         after = [self._norm(reader.full_name(name), 1.0, gain) for name in spec.output_norms or ()]
         third, fourth = after or (None, None)
-        return Layer(first, cast(Mixer, mixer), second, feed_forward, third, fourth, self._extras(index))
+        first, second = self._after_layer(index - 1, first) if index else first, feed_forward.fitted(second)
+        extras, branch = self._extras(index), self._branch(spec.branch, reader) if spec.branch else None
+        return Layer(first, cast(Mixer, mixer), second, feed_forward, third, fourth, extras, branch)
+
+    def _branch(self, spec: BranchSpec, reader: LayerReader) -> Branch:
+        block = BLOCKS[type(spec.block)].read(spec.block, reader)
+        first, second = (self._norm(reader.full_name(name), 1.0, 1.0) for name in spec.output_norms)
+        return Branch(
+            block, self._norm(reader.full_name(spec.norm), self._config.stream_scale, 1.0), (first, second)
+        )
+
+    def _after_layer(self, index: int, norm: Norm) -> Norm:
+        """The norm that follows a layer applies that layer's scalar."""
+        if (name := self._config.layers[index].scalar) is None:
+            return norm
+        return replace(norm, sum_gain=self._reader(index).tensor(name, (1,)).item())
 
     def _norm(self, name: str, divisor: float, gain: float) -> Norm:
         """A norm whose input comes divided by `divisor`, and whose output is multiplied by `gain`."""

@@ -27,17 +27,26 @@ class Experts(LayerPlugin):
     """Whether the router and both GEMMs have biases."""
     limit: float = 0.0
     """If positive, the activation is gpt-oss's SwiGLU, whose inputs are clamped to this."""
+    gelu: int = 0
+    """Otherwise, whether it is GELU's tanh form and not SiLU."""
+    scaled_gates: int = 0
+    """Whether the last of its tensors has a factor for each expert's gates."""
 
     @property
     def state(self) -> tuple[str, ...]:
         return tuple(f"experts.{self.layer}.{owner}.{field}" for owner, field in self._tensors())
 
     def named(
-        self, router: torch.Tensor, bias: torch.Tensor | None, gate_up: ExpertWeights, down: ExpertWeights
+        self,
+        router: torch.Tensor,
+        bias: torch.Tensor | None,
+        gate_up: ExpertWeights,
+        down: ExpertWeights,
+        gate_scales: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
         """These weights, by the names in `state`."""
         owners = {
-            "router": {"weight": router, "bias": bias},
+            "router": {"weight": router, "bias": bias, "gate_scales": gate_scales},
             "gate_up": gate_up._asdict(),
             "down": down._asdict(),
         }
@@ -57,12 +66,16 @@ class Experts(LayerPlugin):
         from llmctl.runtime.kernels.experts import Activation, Router, experts
 
         router, bias, gate_up, down = self.weights(*state)
-        routing = Router(router, bias, self.top_k, bool(self.renormalize))
-        experts(out, x, routing, gate_up, down, Activation(limit=self.limit))
+        routing = Router(
+            router, bias, self.top_k, bool(self.renormalize), state[-1] if self.scaled_gates else None
+        )
+        experts(out, x, routing, gate_up, down, Activation(bool(self.gelu), self.limit))
 
     def reference(self, out: torch.Tensor, x: torch.Tensor, *state: torch.Tensor) -> None:
         router, bias, gate_up, down = self.weights(*state)
         gates, choices = self.route(x, router, bias)
+        if self.scaled_gates:
+            gates *= state[-1][choices]
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in choices.unique().tolist():
             tokens, places = (choices == expert).nonzero(as_tuple=True)
@@ -82,11 +95,12 @@ class Experts(LayerPlugin):
 
     def _activate(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         if not self.limit:
-            return F.silu(gate) * up
+            return (F.gelu(gate, approximate="tanh") if self.gelu else F.silu(gate)) * up
         gate = gate.clamp(max=self.limit)
         return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-self.limit, self.limit) + 1)
 
     def _tensors(self) -> list[tuple[str, str]]:
         router = [("router", field) for field in Encoding.PLAIN.tensors(bool(self.biased))]
         fields = Encoding(self.encoding).tensors(bool(self.biased))
-        return router + [(gemm, field) for gemm in GEMMS for field in fields]
+        scales = [("router", "gate_scales")] if self.scaled_gates else []
+        return router + [(gemm, field) for gemm in GEMMS for field in fields] + scales

@@ -57,8 +57,8 @@ class PagedAttention(AttentionParams, LayerPlugin):
     def _heads(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Queries with their gates, keys and values, each as float32 `[tokens, heads, width]`."""
         queries, rest = x.float().tensor_split([self.num_heads * self.query_width], dim=1)
-        k, v = rest.unflatten(1, (2, self.num_kv_heads, -1)).unbind(1)
-        return queries.unflatten(1, (self.num_heads, -1)), k, v
+        kv = rest.unflatten(1, (-1, self.num_kv_heads, self.head_dim))
+        return queries.unflatten(1, (self.num_heads, -1)), kv[:, 0], kv[:, -1]
 
     def _rotate_and_cache(self, x: torch.Tensor, step: AttentionState) -> tuple[torch.Tensor, torch.Tensor]:
         """Cache the step's keys and values. Returns its queries, and those as they were cached."""
@@ -67,6 +67,8 @@ class PagedAttention(AttentionParams, LayerPlugin):
         if step.qk_norm is not None:
             q = F.rms_norm(q, (self.head_dim,), step.qk_norm[0], self.qk_norm_eps)
             k = F.rms_norm(k, (self.head_dim,), step.qk_norm[1], self.qk_norm_eps)
+        if self.v_norm:
+            v = F.rms_norm(v, (self.head_dim,), eps=self.qk_norm_eps)
         cos, sin = step.rope.index_select(0, step.positions).view(len(x), 1, 2, -1).split(1, dim=2)
         signed_sin = torch.cat([-sin, sin], dim=2)
 

@@ -32,7 +32,7 @@ class ExpertReader:
         )
         self._count, self._hidden, self._inner = whole.num_experts, whole.hidden_size, whole.intermediate_size
         self._share = checkpoint.share(own.intermediate_size, whole.intermediate_size)
-        modules = [f"model.layers.{layer}.{module}" for module in (whole.module, "mlp")]
+        modules = [whole.module_in(layer), f"model.layers.{layer}.mlp"]
         routers = [pair for pair in product(modules, ROUTERS) if holds_matrix(tensors, ".".join(pair))]
         self._module, self._router = routers[0] if routers else (modules[0], ROUTERS[0])
         separate = [

@@ -121,6 +121,7 @@ class RandomTensors:
     NVFP4_SCALE = STD / 3
     MXFP4_EXPONENT = 120
     """Under 2 ** (120 - 127), evenly drawn codes have about the deviation `STD`."""
+    NEAR_ONE = re.compile(r"(norm(_\d)?\.weight|scale|layer_scalar)$")
     QUANTIZED = QUANTIZED
 
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
@@ -162,7 +163,7 @@ class RandomTensors:
             )
         if name.endswith("conv1d.weight"):  # With so few taps, smaller ones would silence the layer.
             return values * (0.5 / self.STD)
-        return values + 1 if name.endswith(("norm.weight", "pre_quant_scale")) else values.clone()
+        return values + 1 if self.NEAR_ONE.search(name) else values.clone()
 
     def _algo_of(self, name: str) -> str:
         """Of a module, its weights or their scales. A head is quantized only if the config lists it."""

@@ -25,7 +25,7 @@ from tests.tiny_models import byte_tokenizer, reference_model
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "granite", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "granite", "gpt_oss", "gemma4-moe"])
 def test_an_export_runs_as_modelopt_simulates_it(name, tmp_path):
     source = tiny_experts(tmp_path / "model", name)
     checkpoint, texts = quantized(source, tmp_path / "out"), random_prompts([60] * 8)

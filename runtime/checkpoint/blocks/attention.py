@@ -31,6 +31,10 @@ class AttentionSpec(MixerSpec):
     """Whether `q_proj` follows each head's query with a gate, whose sigmoid multiplies that head's output."""
     learned_sinks: bool = False
     """Whether each head has a logit that takes part in its softmax, and has no value."""
+    v_norm: bool = False
+    """Beside `qk_norm`: whether each head's value passes an RMS norm that has no weights."""
+    k_as_v: bool = False
+    """Whether there is no `v_proj`, and the values are the keys as they are before their norm and RoPE."""
 
     @classmethod
     def from_config(cls, config: Config, **fields: Any) -> Self:
@@ -52,7 +56,7 @@ class AttentionSpec(MixerSpec):
             Projection("self_attn.v_proj", keys),
         )
         return {
-            "qkv": Gemm(self.hidden_size, qkv, self.qkv_bias),
+            "qkv": Gemm(self.hidden_size, qkv[:2] if self.k_as_v else qkv, self.qkv_bias),
             "out": Gemm(queries, (Projection("self_attn.o_proj", self.hidden_size),), self.out_bias),
         }
 

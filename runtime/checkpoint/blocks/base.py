@@ -50,7 +50,7 @@ class BlockSpec(ABC):
     @property
     @abstractmethod
     def gemms(self) -> Mapping[str, Gemm]:
-        """In the order in which they run. Keys differ from those of the layer's other block."""
+        """In the order in which they run. Keys differ from those of the layer's other blocks."""
 
     @property
     def tensors(self) -> Mapping[str, tuple[int, ...]]:
@@ -125,6 +125,16 @@ class MixerSpec(BlockSpec):
         return *keys[:-1], PLUGIN, *keys[-1:]
 
 
+class BranchSpec(NamedTuple):
+    """A second feed-forward beside the first. Their outputs are each normed, and then added."""
+
+    block: BlockSpec
+    norm: str
+    """The name of the norm before it."""
+    output_norms: tuple[str, str]
+    """Of the layer's own feed-forward, and of this one. The layer's second output norm follows their sum."""
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     """Each block reads an RMS norm of the residual stream, and adds its output to that stream."""
@@ -135,14 +145,25 @@ class LayerSpec:
     """The names of the norms before the mixer and before the feed-forward."""
     output_norms: tuple[str, str] | None = None
     """The names of the norms after them, if the family has such."""
+    branch: BranchSpec | None = None
+    scalar: str | None = None
+    """The name of a stored number that multiplies the residual stream after the layer."""
 
     @property
-    def blocks(self) -> tuple[MixerSpec, BlockSpec]:
-        return self.mixer, self.feed_forward
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        """In the order in which they run."""
+        return self.mixer, self.feed_forward, *([self.branch.block] if self.branch else [])
+
+    @property
+    def all_norms(self) -> tuple[str, ...]:
+        of_branch = (self.branch.norm, *self.branch.output_norms) if self.branch else ()
+        return *self.norms, *(self.output_norms or ()), *of_branch
 
     @property
     def gemms(self) -> dict[str, Gemm]:
-        return {**self.mixer.gemms, **self.feed_forward.gemms}
+        return {key: gemm for block in self.blocks for key, gemm in block.gemms.items()}
 
     def split(self, ranks: int) -> Self:
-        return replace(self, mixer=self.mixer.split(ranks), feed_forward=self.feed_forward.split(ranks))
+        mixer, feed_forward = self.mixer.split(ranks), self.feed_forward.split(ranks)
+        branch = self.branch._replace(block=self.branch.block.split(ranks)) if self.branch else None
+        return replace(self, mixer=mixer, feed_forward=feed_forward, branch=branch)

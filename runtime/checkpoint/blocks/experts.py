@@ -13,7 +13,7 @@ MOST_EXPERTS = 1024
 """The routing kernel holds a token's logits for all of them in registers."""
 
 # The same family's experts are named and split in several ways, depending on the program that saved them.
-ROUTERS = ("gate", "router.layer", "router")
+ROUTERS = ("gate", "router.layer", "router", "router.proj")
 SEPARATE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 """Gate, up and down, where each expert is a module `experts.N` of its own."""
 STACKED = (("input_linear.weight", "output_linear.weight"), ("experts.gate_up_proj", "experts.down_proj"))
@@ -30,21 +30,26 @@ class ExpertsSpec(BlockSpec):
     renormalize: bool = True
     """Whether the gates of a token's experts are scaled to sum to 1."""
     module: str = "mlp"
-    """As published. `transformers` also accepts `mlp`."""
+    """As published. `transformers` also accepts `mlp`. Empty if the layer itself holds the experts."""
+    gelu: bool = False
+    """The activation is GELU's tanh form, not SiLU."""
 
     @classmethod
-    def from_config(cls, config: Config, width_key: str = "intermediate_size", **fields: Any) -> Self:
-        count, top_k = size(config, count_key(config)), size(config, "num_experts_per_tok")
+    def from_config(
+        cls,
+        config: Config,
+        width_key: str = "intermediate_size",
+        top_k_key: str = "num_experts_per_tok",
+        **fields: Any,
+    ) -> Self:
+        count, top_k = size(config, count_key(config)), size(config, top_k_key)
         if count > MOST_EXPERTS:
             raise InputError(
                 f"{count_key(config)} is {count}, but llmctl runs at most {MOST_EXPERTS} experts"
             )
         if top_k > count:
-            raise InputError(f"num_experts_per_tok is {top_k}, but the model has only {count} experts")
-        if is_gelu(config):
-            raise InputError(
-                f"hidden_act: experts with {config['hidden_act']!r} are not supported, only silu"
-            )
+            raise InputError(f"{top_k_key} is {top_k}, but the model has only {count} experts")
+        fields.setdefault("gelu", is_gelu(config))
         return cls(size(config, "hidden_size"), size(config, width_key), count, top_k, **fields)
 
     @property
@@ -55,6 +60,10 @@ class ExpertsSpec(BlockSpec):
     @property
     def stages(self) -> tuple[str, ...]:
         return (PLUGIN,)
+
+    def module_in(self, layer: int) -> str:
+        """The full name of the module that holds the router and the experts."""
+        return f"model.layers.{layer}.{self.module}".removesuffix(".")
 
     def owns(self, name: str) -> bool:
         module, _, rest = name.partition(".")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.families.base import Family
 from llmctl.runtime.checkpoint.families.gemma3 import GEMMA3
+from llmctl.runtime.checkpoint.families.gemma4 import GEMMA4
 from llmctl.runtime.checkpoint.families.gpt_oss import GPT_OSS
 from llmctl.runtime.checkpoint.families.granite import GRANITE, GRANITE_MOE
 from llmctl.runtime.checkpoint.families.llama import LLAMA
@@ -26,6 +27,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5_MOE,
     "gemma3_text": GEMMA3,
+    "gemma4_text": GEMMA4,
     "gpt_oss": GPT_OSS,
     "granite": GRANITE,
     "granitemoe": GRANITE_MOE,
@@ -41,6 +43,7 @@ WRAPPERS = {
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", ("qwen3_5_text",)),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", ("qwen3_5_moe_text",)),
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", ("gemma3_text",), tied=True),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", ("gemma4_text",), tied=True),
 }
 
 

@@ -29,6 +29,11 @@ DEFAULTS = {
     "tie_word_embeddings": True,
     "eos_token_id": 1,
 }
+NORMS = (
+    ("input_layernorm", "pre_feedforward_layernorm"),
+    ("post_attention_layernorm", "post_feedforward_layernorm"),
+)
+"""Before the two blocks, and after them."""
 
 
 def _with_rope(config: Config, slides: bool) -> Config:
@@ -57,12 +62,7 @@ def _layer(config: Config, index: int) -> LayerSpec:
         qk_norm=True,
         query_gain=(config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5,
     )
-    return LayerSpec(
-        attention,
-        MlpSpec.from_config(config, "hidden_activation"),
-        norms=("input_layernorm", "pre_feedforward_layernorm"),
-        output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
-    )
+    return LayerSpec(attention, MlpSpec.from_config(config, "hidden_activation"), *NORMS)
 
 
 def _extras(config: Config) -> dict[str, Any]:

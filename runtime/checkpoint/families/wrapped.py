@@ -12,6 +12,9 @@ PREFIXES: Mapping[str, str | None] = {
     "model.visual.": None,
     "model.vision_tower.": None,
     "model.multi_modal_projector.": None,
+    "model.embed_vision.": None,
+    "model.audio_tower.": None,
+    "model.embed_audio.": None,
     # The older ones, which Gemma 3 and Mistral 3 keep on disk.
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",

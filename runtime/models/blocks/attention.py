@@ -25,7 +25,7 @@ class Attention(Mixer):
     @classmethod
     def read(cls, spec: AttentionSpec, reader: LayerReader) -> Self:
         qkv, out = reader.linear("qkv"), reader.linear("out")
-        q_gain, k_gain, v_gain = qkv.gains
+        q_gain, k_gain, v_gain = qkv.gains[0], qkv.gains[1], qkv.gains[-1]
         attention = PagedAttention(
             layer=reader.index,
             num_heads=spec.num_heads,
@@ -40,6 +40,8 @@ class Attention(Mixer):
             output_scale=out.input_scale or 0.0,
             gate_gain=q_gain if spec.gated else 0.0,
             learned_sinks=int(spec.learned_sinks),
+            v_norm=int(spec.v_norm),
+            k_as_v=int(spec.k_as_v),
         )
         return cls(qkv, attention, out)
 

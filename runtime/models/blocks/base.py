@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from llmctl.runtime.checkpoint.rope import Rope
-from llmctl.runtime.models.ops import Ops, Value
+from llmctl.runtime.models.ops import Norm, Ops, Value
 from llmctl.runtime.models.reader import LayerReader
 
 RopeTables = Callable[[Rope], torch.Tensor]
@@ -31,6 +31,10 @@ class Block(ABC):
     def plugin_weights(cls, spec: Any, reader: LayerReader) -> dict[str, torch.Tensor]:
         """Like `constants`, for large tensors. The back end holds these, and counts them as its weights."""
         return {}
+
+    def fitted(self, norm: Norm) -> Norm:
+        """The norm before a feed-forward, as it needs it."""
+        return norm
 
     @property
     @abstractmethod

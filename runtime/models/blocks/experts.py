@@ -19,12 +19,13 @@ class MixtureOfExperts(Block):
 
     @classmethod
     def read(cls, spec: ExpertsSpec, reader: LayerReader) -> Self:
-        return cls(Experts(reader.index, spec.top_k, int(spec.renormalize), int(_stored(reader).encoding())))
+        encoding = int(stored_experts(reader).encoding())
+        return cls(Experts(reader.index, spec.top_k, int(spec.renormalize), encoding, gelu=int(spec.gelu)))
 
     @classmethod
     def plugin_weights(cls, spec: ExpertsSpec, reader: LayerReader) -> dict[str, torch.Tensor]:
         with reader.tensors.kept_open():
-            plugin, stored = cls.read(spec, reader).experts, _stored(reader)
+            plugin, stored = cls.read(spec, reader).experts, stored_experts(reader)
             return plugin.named(stored.router(), None, stored.gate_up(), stored.down())
 
     @property
@@ -36,5 +37,5 @@ class MixtureOfExperts(Block):
         return ops.plugin(self.experts, x)
 
 
-def _stored(reader: LayerReader) -> ExpertReader:
+def stored_experts(reader: LayerReader) -> ExpertReader:
     return ExpertReader(reader.checkpoint, reader.tensors, reader.index, reader.dtype)

@@ -1,5 +1,7 @@
 """The experts' kernels against the plugin's reference: in the interpreter on a CPU, compiled on a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -49,6 +51,12 @@ def test_each_encoding_with_sizes_that_fill_no_tile(encoding, tokens, dtype, lim
         RAGGED._replace(limit=limit), encoding, dtype, DEVICE, renormalize=tokens > 1
     )
     assert error_of(plugin, state, routed_tokens(tokens, plugin, state)) < tolerance(encoding, dtype)
+
+
+def test_gelu_and_scaled_gates():
+    plugin, state = experts_case(RAGGED, Encoding.PLAIN, F32, DEVICE)
+    plugin, state = replace(plugin, gelu=1, scaled_gates=1), [*state, torch.rand(5, device=DEVICE) + 0.5]
+    assert error_of(plugin, state, routed_tokens(3, plugin, state)) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.quantize import quantize
 from llmctl.runtime.kernels.sampling import penalize, sample
+from llmctl.runtime.kernels.soft_cap import soft_cap
 from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.plugins.gated_sum import GatedSum
 from llmctl.runtime.plugins.paged_attention import PagedAttention
@@ -52,8 +53,9 @@ def seeded(monkeypatch):
 def test_add_norm(first, dtype, scale, limit):
     x, residual, weight = (random_tensor(shape, dtype, DEVICE) for shape in [(5, 576), (5, 576), (576,)])
     x = None if first else x
-    expected = plain_ops.add_norm(x, residual, weight, 1e-5, scale)
-    for got, wanted in zip(add_norm(x, residual.clone(), weight, 1e-5, scale), expected, strict=True):
+    numbers = 1e-5, scale, 1.0 if scale else 0.25
+    expected = plain_ops.add_norm(x, residual, weight, *numbers)
+    for got, wanted in zip(add_norm(x, residual.clone(), weight, *numbers), expected, strict=True):
         assert got.dtype == wanted.dtype
         assert relative_error(got, wanted) < limit
 
@@ -83,6 +85,11 @@ def test_gated_sum_in_place():
     assert relative_error(x, expected) < 1e-3
 
 
+def test_soft_cap():
+    x = random_tensor((3, 2500), F32, DEVICE) * torch.tensor([[1], [30], [300]], device=DEVICE)
+    torch.testing.assert_close(soft_cap(x.clone(), 30.0), 30 * (x / 30).tanh(), atol=2e-5, rtol=0)
+
+
 def test_quantize_rounds_and_saturates():
     x = random_tensor((3, 900), F16, DEVICE)
     assert torch.equal(quantize(x, 0.004).float(), narrow(x, 0.004, F16).float())
@@ -99,13 +106,22 @@ def test_quantize_rounds_and_saturates():
         (PagedAttention(0, 4, 1, 32, k_scale=0.5, output_scale=0.01), (40, 3), F32, FP8, 1e-2),
         (PagedAttention(0, 6, 2, 24, qk_norm_eps=1e-6, gate_gain=1.5), (0, 0), F32, F32, 1e-5),
         (PagedAttention(0, 4, 2, 16, learned_sinks=1), (21, 0), F32, F32, 1e-5),
+        (
+            PagedAttention(0, 3, 1, 24, 0.5, k_gain=2.0, v_gain=2.0, v_norm=1, k_as_v=1),
+            (0, 0),
+            F32,
+            F32,
+            1e-5,
+        ),
     ],
 )
 @pytest.mark.parametrize("kind", ["mixed", "decodes", "trees"])
-def test_paged_attention(op, window, dtype, cache_dtype, limit, kind):
-    span = tuning.prefill_tiles(torch.device(DEVICE), dtype, op.head_dim).rows // (
-        op.num_heads // op.num_kv_heads
-    )
+def test_paged_attention(op, window, dtype, cache_dtype, limit, kind, monkeypatch):
+    tiles = tuning.prefill_tiles(torch.device(DEVICE), dtype, op.head_dim)
+    if op.k_as_v:  # The model that has this also has heads so wide that programs share a span.
+        tiles = tiles._replace(pieces=2)
+        monkeypatch.setattr(tuning, "prefill_tiles", lambda *_: tiles)
+    span = tiles.span(op.num_heads // op.num_kv_heads)
     decodes, chunks = {
         "mixed": ([1, 83], [(0, 120), (77, 45), (16, 2)]),
         "decodes": ([1, 16, 17, 90, 5, 64, 65, 7, 31], []),

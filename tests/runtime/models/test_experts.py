@@ -1,4 +1,4 @@
-"""The families with experts, and dense Granite, against `transformers` in float32."""
+"""The families with experts, and their dense relatives, against `transformers` in float32."""
 
 import functools
 from contextlib import closing
@@ -28,7 +28,7 @@ from tests.runtime.helpers import generate, random_prompts, start, tokens_of
 from tests.runtime.models.test_models import assert_matches_transformers
 from tests.tiny_models import reference_greedy, reference_model
 
-SPARSE = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss"]
+SPARSE = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "gemma4-moe"]
 QUANTIZED = {"fp8 blocks": tiny_fp8, "mxfp4": tiny_mxfp4}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
@@ -124,12 +124,19 @@ def test_segments_give_the_torch_back_ends_logits(name, models, tmp_path, monkey
     assert len(library.models) == count_plans(setup.checkpoint, RTX, lora=False)
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "fp8 blocks", pytest.param("mxfp4", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "granitemoe",
+        "fp8 blocks",
+        *(pytest.param(name, marks=pytest.mark.heavy) for name in ("mxfp4", "gemma4", "gemma4-moe")),
+    ],
+)
 def test_tensorrt_compiles_the_segments_around_the_experts(name, models, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     recipe = recipe_for(models(name), {"targets": ["sm89"], "library": RTX})
     program = Program.read(build_engine(recipe, models(name), tmp_path / "engine").folder)
-    assert "experts" in [getattr(step, "plugin", None) for step in program.steps]
+    assert ("experts" in [getattr(step, "plugin", None) for step in program.steps]) == (name != "gemma4")
     assert len(list(tmp_path.glob("engine/plans/*.plan"))) == count_plans(
         Checkpoint.open(models(name)), RTX, lora=False
     )
@@ -182,7 +189,7 @@ def test_the_memory_plan_and_the_costs_count_the_experts(models):
         assert executor.memory_plan.weight_bytes == pytest.approx(4 * matrices, rel=0.02)
 
 
-@pytest.mark.parametrize("model_type", [*SPARSE, "granite"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "granitemoe", "granite", "gpt_oss"])
 def test_keys_that_are_left_out_have_the_defaults_of_transformers(model_type):
     whole = AutoConfig.for_model(model_type).to_dict()
     assert ModelConfig.from_dict({"model_type": model_type}) == ModelConfig.from_dict(whole)
@@ -208,7 +215,7 @@ def test_the_experts_that_a_step_touches_are_those_of_even_routing(tokens, model
         ),
         (None, {"num_local_experts": 11}, r"holds model.layers.0.mlp.experts.11.*has no place"),
         (None, {"layer_types": ["sliding_attention"] * 2}, "this model runs only full_attention"),
-        (None, {"hidden_act": "gelu_pytorch_tanh"}, "experts with 'gelu_pytorch_tanh' are not supported"),
+        (None, {"hidden_act": "relu"}, "the activation 'relu' is not supported"),
         (None, {"moe_intermediate_size": 48}, r"experts.0.gate_proj.weight has shape \(32, 64\)"),
         (
             lambda tensors: tensors.pop("model.layers.1.mlp.experts.7.up_proj.weight"),

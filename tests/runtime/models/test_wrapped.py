@@ -17,6 +17,7 @@ from llmctl.bench.baseline import load_model
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from tests.engine_cases import BUILD, FAMILIES, PROMPTS
+from tests.expert_models import tiny_experts
 from tests.hybrid_models import tiny_hybrid, with_vision_tower
 from tests.lora_cases import generate_with
 from tests.runtime.helpers import generate, start, tokens_of
@@ -30,6 +31,7 @@ TEXT_MODELS = {
     "qwen3_5": tiny_hybrid,
     "qwen3_5_moe": functools.partial(tiny_hybrid, moe=True),
     "gemma3": lambda folder: save_tiny_model(folder, "gemma3_text", **FAMILIES["gemma3_text"], **UNTIED),
+    "gemma4": lambda folder: tiny_experts(folder, "gemma4-moe"),
     "mistral3": lambda folder: save_tiny_model(folder, "mistral", sliding_window=None),
     "mistral3 ministral3": lambda folder: save_tiny_model(folder, "ministral3", rope_parameters=YARN),
 }
