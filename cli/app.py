@@ -9,7 +9,18 @@ from typing import Annotated
 import typer
 
 from llmctl import __version__
-from llmctl.cli import cache, engines, measure, measure_compare, measure_eval, plan, recipes, run, steps
+from llmctl.cli import (
+    cache,
+    engines,
+    measure,
+    measure_compare,
+    measure_eval,
+    plan,
+    recipes,
+    run,
+    serve,
+    steps,
+)
 from llmctl.cli.guard import DebugOption, guarded, report_error
 from llmctl.cli.options import our_flag
 from llmctl.cli.streams import finish_stdout, protect_streams
@@ -48,6 +59,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "quantize": steps.quantize,
     "build": steps.build,
     "run": run.run,
+    "serve": serve.serve,
     "bench": measure.bench,
     "eval": measure_eval.evaluate,
     "compare": measure_compare.compare,
@@ -56,6 +68,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in COMMANDS.items():
     app.command(name)(guarded(command, output_is_the_work=command is run.run))
+app.command("serve-executor", hidden=True)(guarded(serve.serve_executor))
 
 for name, module in {"recipes": recipes, "cache": cache}.items():
     group = typer.Typer(help=module.HELP, no_args_is_help=True)

@@ -1,0 +1,1 @@
+"""Engines in production: OpenAI's HTTP API, and replicas on Ray."""

@@ -1,0 +1,1 @@
+"""The bodies that the server takes."""
