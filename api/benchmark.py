@@ -37,6 +37,9 @@ def benchmark(
     require: Sequence[str] = (),
     baseline: str | None = None,
     trace: Path | None = None,
+    url: str | None = None,
+    api_key: str | None = None,
+    served_model_name: str | None = None,
 ) -> Report:
     """The report, with its gates checked but not enforced.
 
@@ -51,6 +54,16 @@ def benchmark(
         names, skipped = _backends()
         selection, sweeps = replace(selection, backend=None), [f"backend={','.join(names)}", *sweeps]
     settings = parse_sweeps(sweeps)
+    server = None
+    if url is not None:
+        from llmctl.api.url_target import UrlTarget
+
+        if baseline is not None or trace:
+            raise InputError("--baseline and --profile need an engine in this process; leave out --url")
+        server = UrlTarget.find(url, api_key, served_model_name, selection, settings)
+        selection = server.selection
+    elif api_key is not None or served_model_name is not None:
+        raise InputError("--api-key and --served-model-name are for a server; give its --url")
     if trace:
         require_writable(trace := expand_path(trace))
     recipes, opened = swept_recipes(selection, values, settings, or_last_built=True)
@@ -59,6 +72,8 @@ def benchmark(
     gates = _gates(require, recipes, baseline=bool(baseline), profile=bool(trace))
     _check_counts(recipes)
     _check_sources(recipes)
+    if server:
+        return conclude(server.run(list(map(Case, recipes, settings)), opened, gates), gates)
     cases = [
         Case(expecting_adapters(recipe, opened) if recipe.bench.lora else recipe, setting, own_trace)
         for recipe, setting, own_trace in zip(recipes, settings, _traces(trace, len(settings)), strict=True)

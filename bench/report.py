@@ -31,6 +31,11 @@ STATISTICS = ("mean", "p50", "p90", "p99", "min", "p25", "p75", "p95", "max")
 _PACKAGES = ("llmctl", "torch", "triton", "transformers", "tensorrt-rtx", "tensorrt")
 
 
+def report_head(kind: str) -> Report:
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    return {"format_version": FORMAT_VERSION, "kind": kind, "created": created}
+
+
 def new_report(kind: str, executor: InprocClient, recipe: Recipe | None) -> Report:
     """What is being measured, and on what."""
     import torch
@@ -39,9 +44,7 @@ def new_report(kind: str, executor: InprocClient, recipe: Recipe | None) -> Repo
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
     versions.update((package, version_of(package)) for package in _PACKAGES)
     return {
-        "format_version": FORMAT_VERSION,
-        "kind": kind,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        **report_head(kind),
         "model": recipe.model if recipe else str(checkpoint.folder),
         "weights": "pretrained" if checkpoint.random_seed is None else "random",
         "quantization": checkpoint.algo,

@@ -36,6 +36,8 @@ def tables_of(report: Report) -> list[Table]:
 
 
 def _subject(report: Report) -> list[list[str]]:
+    if "url" in report:
+        return [["Model", report["model"]], ["Server", report["url"]]]
     ranks = report.get("tensor_parallel_size", 1)
     return [
         ["Model", report["model"] + (" (RANDOM weights)" if report["weights"] == "random" else "")],
@@ -97,7 +99,7 @@ def _with_spread(report: Report, metric: str) -> str:
 
 
 def _throughput(report: Report) -> Iterator[list[str]]:
-    ceiling, repeats = report["ceiling"], f" (mean of {report['repeat']} runs)" * (report["repeat"] > 1)
+    repeats = f" (mean of {report['repeat']} runs)" * (report["repeat"] > 1)
     yield ["Output tokens/s", _with_spread(report, "output_tokens_per_s") + repeats]
     yield ["Total tokens/s", _with_spread(report, "total_tokens_per_s")]
     yield ["Requests/s", _with_spread(report, "requests_per_s")]
@@ -106,10 +108,17 @@ def _throughput(report: Report) -> Iterator[list[str]]:
             "Goodput/s",
             f"{_with_spread(report, 'goodput_per_s')} ({report['good_request_share']:.1%} in time)",
         ]
-    yield ["Duration", f"{number(report['duration_s'])} s, {report['steps']:,.0f} steps"]
-    yield ["Peak batch", f"{report['peak_batch']:,.0f}"]
-    yield ["Share of ceiling", f"{ceiling['share']:.1%} of {number(ceiling['output_tokens_per_s'])} tokens/s"]
-    yield ["Prefix cache hit rate", f"{report['cache_hit_rate']:.1%}"]
+    if ceiling := report.get("ceiling"):
+        yield ["Duration", f"{number(report['duration_s'])} s, {report['steps']:,.0f} steps"]
+        yield ["Peak batch", f"{report['peak_batch']:,.0f}"]
+        yield [
+            "Share of ceiling",
+            f"{ceiling['share']:.1%} of {number(ceiling['output_tokens_per_s'])} tokens/s",
+        ]
+    else:
+        yield ["Duration", f"{number(report['duration_s'])} s"]
+    if report["cache_hit_rate"] is not None:
+        yield ["Prefix cache hit rate", f"{report['cache_hit_rate']:.1%}"]
     if (report["accepted_tokens_per_step"] or 1) != 1:
         yield ["Accepted tokens a step", number(report["accepted_tokens_per_step"])]
     if peer := report.get("baseline"):
@@ -125,7 +134,7 @@ def _sweep(runs: list[Report]) -> Table:
             label(run["setting"]),
             _with_spread(run, "output_tokens_per_s"),
             *(number(run[name]["p99"]) for name in ("ttft_ms", "tpot_ms")),
-            f"{run['ceiling']['share']:.0%}",
+            f"{run['ceiling']['share']:.0%}" if "ceiling" in run else "-",
             *([f"{run['baseline']['speedup']:.2f}x"] if peer else []),
             _verdict(run),
         ]

@@ -20,6 +20,10 @@ def _results(metavar: str | None, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=RESULTS)
 
 
+def _server(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel="Server")
+
+
 @dataclass(frozen=True)
 class BenchRecipeFlags(RecipeFlags):
     backend: Annotated[
@@ -67,10 +71,23 @@ class MeasureFlags:
     require: RequireOption = None
 
 
+@dataclass(frozen=True)
+class UrlFlags:
+    url: Annotated[str | None, _server("URL", "Measure this OpenAI-compatible server.", "--url")] = None
+    api_key: Annotated[str | None, _server("KEY", "Its key. Default: LLMCTL_API_KEY.")] = None
+    served_model_name: Annotated[str | None, _server("NAME", "Which of its models. Default: the first.")] = (
+        None
+    )
+
+
 def bench(
-    source: BenchRecipeFlags, workload: WorkloadFlags, flags: MeasureFlags, output: OutputFlags
+    source: BenchRecipeFlags,
+    workload: WorkloadFlags,
+    server: UrlFlags,
+    flags: MeasureFlags,
+    output: OutputFlags,
 ) -> None:
-    """Measure throughput and latency. With no recipe or engine, use the engine last built here."""
+    """Measure throughput and latency. With no recipe, engine or URL, use the engine last built here."""
     from llmctl.api.benchmark import benchmark
 
     trace = flags.trace or (DEFAULT_TRACE if flags.profile else None)
@@ -83,5 +100,6 @@ def bench(
         require=flags.require or (),
         baseline=flags.baseline,
         trace=trace,
+        **vars(server),
     )
     output.deliver(report)

@@ -35,6 +35,7 @@ def run(descriptor: int) -> None:
     selection.meet_ranks(recipe, opened)
     with contextlib.closing(pipeline.engine_for(recipe, opened).start(recipe)) as started:
         adapters = {name: _adapter(started, name, folder) for name, folder in start.adapters.items()}
+        started.executor.guidance.prepare()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A supervisor may signal us too, while we drain.
         carry_out_orders(connection, link, started, adapters)
 
