@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -13,7 +13,8 @@ from llmctl.quant import modelopt_steps
 from llmctl.quant.experts import watching_experts
 from llmctl.quant.memory import release_memory
 from llmctl.quant.own_samples import own_samples
-from llmctl.quant.perplexity import model_perplexity, runtime_perplexity
+from llmctl.quant.perplexity import model_perplexity, runtime_perplexity, streamed_perplexity
+from llmctl.quant.placement import spread_of, working_dtype
 from llmctl.quant.record import CalibrationRecord
 from llmctl.quant.samples import dataset_samples
 from llmctl.quant.settings import sample_count
@@ -21,7 +22,6 @@ from llmctl.quant.smoothing import finish_awq
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.recipes.schema import CalibrationConfig, Recipe
 from llmctl.runtime.backends.device import default_device, is_out_of_memory, require_fp8
-from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.data.hub_sets import HubUnreachableError
 from llmctl.runtime.host.files import read_json
@@ -41,8 +41,12 @@ def calibrate(recipe: Recipe, source: Checkpoint, folder: Path) -> None:
         require_fp8(device)
     # Not cuDNN's attention, which plans anew for every length, and so for every sampled token.
     attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(attention), _advising(device, about_samples=False):
-        _calibrate(recipe, source, folder, device)
+    with (
+        sdpa_kernel(attention),
+        _advising(device, about_samples=False),
+        TemporaryDirectory(dir=folder) as scratch,
+    ):
+        _calibrate(recipe, source, folder, device, Path(scratch))
 
 
 @contextmanager
@@ -72,7 +76,7 @@ def _advising(device: torch.device, *, about_samples: bool) -> Iterator[None]:
         raise InputError(f"{place} ran out of memory holding the model for calibration; {remedy}") from error
 
 
-def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.device) -> None:
+def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.device, scratch: Path) -> None:
     assert recipe.quantization
     wanted, config = recipe.quantization.calibration, source.config
     algo, count = recipe.quantization.algo, sample_count(recipe.quantization, device.type)
@@ -80,13 +84,20 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
     tokenizer = load_tokenizer(source.folder, recipe.trust_remote_code)
     texts = _read_dataset(wanted, tokenizer, count + extra, length, config.vocab_size)
 
-    dtype = _working_dtype(config, device)
+    dtype = working_dtype(config, device)
     reader = WeightReader(source, dtype, device, mapped=True)
     for index, _ in enumerate(reader.model().layers):
         # Reading refuses missing and damaged tensors, which `transformers` would replace or let through.
         reader.plugin_weights_of(index)
     del reader
-    model = modelopt_steps.load_model(source, dtype, device)
+    release_memory()
+    spread = spread_of(config, dtype, device, scratch)
+    model = modelopt_steps.load_model(source, dtype, device, spread)
+    if algo == "int4_awq" and any(parameter.is_meta for parameter in model.parameters()):
+        raise InputError(  # ModelOpt's export smooths the weights again, and can't reach those that are away.
+            f"int4_awq needs the whole model in {'the GPUs' if device.type == 'cuda' else 'memory'}, "
+            "and it does not fit; use algo: fp8, or run `llmctl quantize --output DIR` on a larger machine"
+        )
     dataset = wanted.dataset if texts else "self"
     with _advising(device, about_samples=True):
         pool = texts or own_samples(model, config, tokenizer, count + extra, length)
@@ -112,6 +123,8 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
     release_memory()
 
     logger.info("Checking the checkpoint on held-out text")
+    too_large = spread or (device.type == "cpu" and dtype != torch.float32)  # A CPU's engine is in float32.
+    perplexity = streamed_perplexity if too_large else runtime_perplexity
     CalibrationRecord(
         dataset=dataset,
         fallback_from=None if dataset == wanted.dataset else wanted.dataset,
@@ -121,7 +134,7 @@ def _calibrate(recipe: Recipe, source: Checkpoint, folder: Path, device: torch.d
         held_out=held_out_from,
         held_out_tokens=sum(len(sample) - 1 for sample in held_out),
         perplexity_before=before,
-        perplexity_after=runtime_perplexity(Checkpoint.open(folder), held_out, device),
+        perplexity_after=perplexity(Checkpoint.open(folder), held_out, device),
         unseen_experts=coverage.unseen if algo == "fp8" and static else None,
     ).write(folder)
 
@@ -139,14 +152,6 @@ def _read_dataset(
             raise LlmctlError(f"{error}, or set quantization.calibration.fallback: self") from error
         logger.warning("%s. Calibrating on the model's own samples, as the recipe allows", error)
         return []
-
-
-def _working_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
-    """On a CPU float32 is several times faster than 16 bits, so it is used wherever it fits."""
-    parameters = config.block_parameters + 2 * config.vocab_size * config.hidden_size
-    if device.type == "cpu" and 6 * parameters < psutil.virtual_memory().available:
-        return torch.float32
-    return getattr(torch, config.half_dtype)
 
 
 def _stored_dtype(source: Checkpoint) -> torch.dtype:

@@ -17,6 +17,7 @@ from transformers.utils import logging as transformers_logging
 
 from llmctl.quant.experts import expert_quantizer
 from llmctl.quant.memory import shrinking
+from llmctl.quant.placement import Spread
 from llmctl.quant.rules import modelopt_config
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig
@@ -25,10 +26,12 @@ from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.weight_files import NAMING_KEY
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.models.text_config import text_config
+from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.weights.fp8 import FP8_MAX
 
 logger = logging.getLogger(__name__)
 
+CPU = torch.device("cpu")
 TOKENS_A_PASS = {"cpu": 512, "cuda": 8192}
 
 
@@ -50,7 +53,9 @@ def _quiet() -> Iterator[None]:
                 transformers_logging.enable_progress_bar()
 
 
-def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
+def load_model(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, spread: Spread | None = None
+) -> Any:
     """The model as `transformers` itself defines it, holding the very tensors that the runtime would read."""
     config = text_config(checkpoint)
     vars(config).pop(NAMING_KEY, None)  # The export has its own files.
@@ -63,12 +68,14 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
             config=config,
             state_dict=tensors,
             dtype=dtype,
-            device_map={"": device},
             output_loading_info=True,
+            **(spread.arguments() if spread else {"device_map": {"": device}}),
         )
     if missing := sorted(outcome["missing_keys"]):  # `transformers` has filled them with random numbers.
         raise InputError(f"{checkpoint.folder}: the tensor {missing[0]} is missing from the checkpoint")
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+    if model.device.type != device.type:
+        raise MemoryError("the device has no room for the embedding and one layer")
+    if WeightReader(checkpoint, dtype, CPU, mapped=True).has_own_head():
         model.config.tie_word_embeddings = False  # The stored head overruled it, and the export must say so.
     if config.model_type == "gpt_oss":  # ModelOpt finds its experts' inputs only in the plain loop.
         model.set_experts_implementation("eager")
@@ -143,7 +150,7 @@ def simulation(
     wanted = wanted or QuantizationConfig.from_dict(
         {"algo": checkpoint.algo, "kv_cache": checkpoint.kv_cache}
     )
-    model = load_model(Checkpoint.open(original), torch.float32, device or torch.device("cpu"))
+    model = load_model(Checkpoint.open(original), torch.float32, device or CPU)
     measure_ranges(model, wanted, checkpoint.config, [[0, 1]])
     quantizers = {
         "weight_scale": "weight_quantizer",

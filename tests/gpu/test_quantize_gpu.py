@@ -7,10 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from llmctl import LLM, SamplingParams, load_recipe, quant
-from llmctl.quant import calibration
+from llmctl.quant import calibration, placement
 from llmctl.quant.record import CalibrationRecord
 from tests.format_cases import our_logits
 from tests.kernel_cases import relative_error
+from tests.quant.test_placement import MODELS, recipe_for, tensors_of
 
 pytestmark = pytest.mark.gpu
 
@@ -59,3 +60,20 @@ def test_an_llm_quantizes_on_the_way_and_gives_its_memory_back(tiny_llama):
     gc.collect()
     cache_bytes = 2048 * 2048 * 128  # Sequences, positions, and bytes a token.
     assert running - torch.cuda.memory_allocated() >= cache_bytes
+
+
+def test_a_model_that_is_half_in_host_memory_gives_the_same_scales(tmp_path, monkeypatch):
+    source = MODELS["qwen3_moe"](tmp_path / "model")
+    whole = quant.quantize(recipe_for(source), tmp_path / "whole")
+    size = 2 * placement.parameter_count(whole.config) // torch.cuda.device_count()
+    monkeypatch.setattr(
+        placement, "free_bytes", lambda device: 0.9 * size if device.type == "cuda" else 2**30
+    )
+    spread = quant.quantize(recipe_for(source), tmp_path / "spread")
+    found, expected = (
+        {name: each for name, each in tensors_of(checkpoint).items() if name.endswith("scale")}
+        for checkpoint in (spread, whole)
+    )
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
+    found, expected = (CalibrationRecord.read(each.folder).perplexity_after for each in (spread, whole))
+    assert found == pytest.approx(expected, rel=0.03)
