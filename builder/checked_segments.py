@@ -66,6 +66,9 @@ class CheckedSegments(SegmentOps):
     def gate(self, x: Value, gate_up: Linear, scale: float | None) -> Value:
         return self._known(super().gate(x, gate_up, scale), self._twin.gate(self._of(x), gate_up, scale))
 
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        return self._known(super().soft_cap(x, cap), self._twin.soft_cap(self._of(x), cap))
+
     def plugin(self, plugin: Plugin, x: Value, *others: Value) -> Value:
         """A rank's share stands in for the sum over ranks. Its plans only need inputs of a likely size."""
         y, tensor = super().plugin(plugin, x, *others), self._of(x).clone()

@@ -66,7 +66,7 @@ class PlainOps:
         return self.gate(self.linear(x, gate_up), gate_up, scale)
 
     def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
-        return x.float().div_(cap).tanh_().mul_(cap).to(x.dtype)
+        return (x.float() / cap).tanh_().mul_(cap).to(x.dtype)
 
     def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         return plugin(x, self.state, None, others)

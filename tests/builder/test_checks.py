@@ -8,7 +8,7 @@ import torch
 
 from llmctl.runtime.backends.tensorrt.plans import Plans
 from tests.engine_cases import setup_for, tiny_checkpoint, tiny_int4
-from tests.expert_models import tiny_experts
+from tests.expert_models import tiny_experts, tiny_mxfp4
 from tests.format_cases import tiny_awq, tiny_compressed
 from tests.hybrid_models import tiny_hybrid
 
@@ -48,6 +48,8 @@ def test_32_doubled_scales_are_caught_in_the_plan_that_holds_them(tmp_path, monk
         (tiny_awq, torch.float16, {}),
         (tiny_compressed, torch.float16, {}),
         (partial(tiny_experts, name="granitemoe"), torch.float16, {}),
+        (tiny_mxfp4, torch.float16, {}),
+        (partial(tiny_experts, name="gemma4-moe"), torch.float16, {**PLUGINS, "lora": True}),
         (partial(tiny_hybrid, moe=True), torch.float16, {}),
     ],
 )

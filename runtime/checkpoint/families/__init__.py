@@ -67,6 +67,7 @@ def family_of(config: Config) -> Family:
         not architectures or any(name in architectures for name in (family.architecture, *family.aliases))
     ):
         return family
-    supported = ", ".join(known.architecture for known in (*FAMILIES.values(), *WRAPPERS.values()))
+    known: list[Family | Wrapper] = [*FAMILIES.values(), *WRAPPERS.values()]
+    supported = ", ".join(each.architecture for each in known)
     name = architectures[0] if architectures else f"model type {model_type!r}"
     raise InputError(f"{name} is not supported; llmctl runs {supported}")

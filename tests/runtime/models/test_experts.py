@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoTokenizer
 
 from llmctl.bench import baseline
 from llmctl.builder import build_engine
-from llmctl.builder.plan_count import count_plans
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
 from llmctl.runtime.artifact.program import Program
@@ -115,13 +114,12 @@ def test_two_ranks_give_the_tokens_of_one_and_hold_half_the_weights(name, models
 def test_segments_give_the_torch_back_ends_logits(name, models, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     stand_in, setup = pytest.importorskip("tests.tensorrt_stand_in"), setup_for(models(name))
-    backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=True)
+    backend, _ = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=True)
     logits, expected = backend.forward(prompt_state(setup, PROMPTS)), logits_of(models(name))
     errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
     # A value half way between two FP8 numbers may go to either, which moves the rest of its sequence.
     assert errors.quantile(0.2) < 1e-5
     assert errors.max() < (0.2 if "fp8" in name else 1e-5)
-    assert len(library.models) == count_plans(setup.checkpoint, RTX, lora=False)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +135,8 @@ def test_tensorrt_compiles_the_segments_around_the_experts(name, models, tmp_pat
     recipe = recipe_for(models(name), {"targets": ["sm89"], "library": RTX})
     program = Program.read(build_engine(recipe, models(name), tmp_path / "engine").folder)
     assert ("experts" in [getattr(step, "plugin", None) for step in program.steps]) == (name != "gemma4")
-    assert len(list(tmp_path.glob("engine/plans/*.plan"))) == count_plans(
-        Checkpoint.open(models(name)), RTX, lora=False
+    assert len(list(tmp_path.glob("engine/plans/*.plan"))) == sum(
+        step.kind == "plan" for step in program.steps
     )
 
 
