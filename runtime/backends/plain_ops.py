@@ -19,7 +19,7 @@ def add_norm(
     scale: float | None,
     sum_gain: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    residual = residual if x is None else scaled(x + residual, sum_gain)
+    residual = scaled(residual if x is None else x + residual, sum_gain)
     value = residual.float()
     factor = (
         torch.linalg.vector_norm(value, dim=1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()

@@ -19,8 +19,10 @@ def add_norm_kernel(
     gain = tl.load(weight + columns, inside).to(tl.float32)
     await_inputs(CHAINED)
     total = tl.load(residual + at, inside, other=0.0)
-    if x is not None:
-        wide = total.to(tl.float32) + tl.load(x + at, inside, other=0.0).to(tl.float32)
+    if x is not None or sum_gain is not None:
+        wide = total.to(tl.float32)
+        if x is not None:
+            wide += tl.load(x + at, inside, other=0.0).to(tl.float32)
         total = (wide if sum_gain is None else wide * sum_gain).to(total.dtype)
         tl.store(residual + at, total, inside)
     value = total.to(tl.float32)
