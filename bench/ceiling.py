@@ -11,7 +11,7 @@ from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.cache_specs import RecurrentState
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.formats.base import Storage
-from llmctl.runtime.checkpoint.weight_sizes import layer_matrices
+from llmctl.runtime.checkpoint.weight_sizes import head_matrix, layer_matrices
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class ModelCost:
     """The work of one step, or of one request, of a model at a precision."""
 
     def __init__(self, model: ModelConfig, precision: Precision) -> None:
-        self._precision, self._head = precision, model.vocab_size * model.hidden_size
+        self._precision, self._head = precision, head_matrix(model.vocab_size, model, precision.storage)
         self._mixers = Counter(layer.mixer for layer in model.layers)
         self._flops = {True: 0.0, False: 0.0}
         """For one token, by whether they are in FP8."""
@@ -108,8 +108,8 @@ class ModelCost:
             size * (experts.experts_touched(tokens) / experts.num_experts if experts else 1)
             for experts, size in self._bytes.items()
         )
-        read += self._head * self._precision.plain_bytes if sampled else 0
-        plain_flops = self._flops[False] * tokens + 2 * self._head * sampled
+        read += self._head.least_bytes(self._precision.plain_bytes) if sampled else 0
+        plain_flops = self._flops[False] * tokens + 2 * self._head.parameters * sampled
         return GemmWork(repeats * self._flops[True] * tokens, repeats * plain_flops, repeats * read)
 
     def mixers(self, request: RequestShape) -> tuple[float, float]:

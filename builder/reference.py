@@ -5,7 +5,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 import torch
 
-from llmctl.runtime.backends.plain_ops import PlainOps
+from llmctl.runtime.backends.streaming_ops import StreamingOps
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.inventory import EMBEDDING
 from llmctl.runtime.checkpoint.limits import Limits
@@ -14,7 +14,7 @@ from llmctl.runtime.executor.probes import Probes, logit_error, probe_setup
 from llmctl.runtime.models.decoder import decode
 from llmctl.runtime.models.ops import Norm
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.plugins.base import LayerPlugin, Plugin
+from llmctl.runtime.plugins.base import LayerPlugin
 from llmctl.runtime.text.tokenizer import load_tokenizer
 from llmctl.runtime.weights.linear import Linear
 
@@ -27,7 +27,7 @@ MARGIN, FLOOR = 2.0, 0.01
 THREADS = min(os.cpu_count() or 1, 8)
 
 
-class TwinOps(PlainOps):
+class TwinOps(StreamingOps):
     """Runs a step whose second half repeats the first, with noise of a rounding's size in each GEMM and norm.
 
     FP8 turns such noise into whole steps of its coarse grid, so that two correct runs differ by an
@@ -35,8 +35,8 @@ class TwinOps(PlainOps):
     """
 
     def __init__(self, dtype: torch.dtype, pool: Executor, reader: WeightReader) -> None:
-        super().__init__(dtype)
-        self._pool, self._reader = pool, reader
+        super().__init__(dtype, reader)
+        self._pool = pool
         self._generator = torch.Generator().manual_seed(0)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
@@ -54,13 +54,8 @@ class TwinOps(PlainOps):
         total = residual.clone() if x is None else x + residual
         return super().add_norm(None, self._with_noise(total, NOISE / 2), norm, scale)
 
-    def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-        """A layer's experts are read when their turn comes, so that the model is never in memory whole."""
-        if not isinstance(plugin, LayerPlugin) or all(name in self.state for name in plugin.state):
-            return super().plugin(plugin, x, *others)
-        return self._with_noise(
-            plugin(x, {**self.state, **self._reader.plugin_weights_of(plugin.layer)}, None, others)
-        )
+    def with_weights(self, plugin: LayerPlugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        return self._with_noise(super().with_weights(plugin, x, *others))
 
     def _with_noise(self, y: torch.Tensor, size: float = NOISE) -> torch.Tensor:
         twin = y[len(y) // 2 :]

@@ -137,5 +137,7 @@ def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Pat
         declared = {"quant_algo": "W4A16_AWQ", "group_size": found.storage.group_size or -1}
     else:
         declared = {"quant_algo": quant_algo(found.algo, found.storage.granularity)}
+    if not wanted and found.storage:
+        declared["exclude_modules"] = found.storage.excluded
     declared["kv_cache_quant_algo"] = quant_algo((wanted or found).kv_cache, "tensor")
     (folder / QUANT_CONFIG).write_text(json.dumps({"quantization": declared}, indent=2))

@@ -12,7 +12,7 @@ from llmctl.quant.memory import shrinking
 from llmctl.recipes.build_options import BuildConfig
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.backends.device import resolve_dtype
-from llmctl.runtime.backends.plain_ops import PlainOps
+from llmctl.runtime.backends.streaming_ops import StreamingOps
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.executor.batch import prompt_state
@@ -20,7 +20,6 @@ from llmctl.runtime.executor.probes import probe_setup
 from llmctl.runtime.executor.start import start_executor
 from llmctl.runtime.models.decoder import decode
 from llmctl.runtime.models.weights import WeightReader
-from llmctl.runtime.plugins.base import LayerPlugin, Plugin
 from llmctl.runtime.scheduler.params import SamplingParams
 
 TOKENS_A_STEP = 1024
@@ -63,19 +62,6 @@ def runtime_perplexity(
     return _perplexity(shrinking(TOKENS_A_STEP, total_loss, least=FEWEST_TOKENS), samples)
 
 
-class _StreamingOps(PlainOps):
-    """Reads a layer's experts when their turn comes, as `WeightReader.model` does the rest of it."""
-
-    def __init__(self, dtype: torch.dtype, reader: WeightReader) -> None:
-        super().__init__(dtype)
-        self._reader = reader
-
-    def plugin(self, plugin: Plugin, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-        if not isinstance(plugin, LayerPlugin) or all(name in self.state for name in plugin.state):
-            return super().plugin(plugin, x, *others)
-        return plugin(x, {**self.state, **self._reader.plugin_weights_of(plugin.layer)}, None, others)
-
-
 def streamed_perplexity(
     checkpoint: Checkpoint, samples: Sequence[Sequence[int]], device: torch.device
 ) -> float:
@@ -86,7 +72,7 @@ def streamed_perplexity(
         build = {"max_batch_size": len(batch), "max_num_tokens": len(batch) * longest, "max_seq_len": longest}
         limits = Limits.resolve(checkpoint.config, BuildConfig.from_dict(build))
         reader = WeightReader(checkpoint, dtype, device, mapped=True)
-        ops = _StreamingOps(dtype, reader)
+        ops = StreamingOps(dtype, reader)
         ops.state = prompt_state(probe_setup(checkpoint, device, dtype, limits), batch)
         logits = decode(ops, reader.model()).split([len(sample) for sample in batch])
         return sum(

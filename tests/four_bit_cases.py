@@ -4,6 +4,7 @@ The twin holds what the maker's own code says that the weights stand for.
 """
 
 import copy
+import re
 import shutil
 
 import pytest
@@ -14,6 +15,8 @@ from llmctl.quant import modelopt_steps
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from tests.expert_models import PROJECTION
 from tests.format_cases import TWIN
+
+STACKED = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
 def modelopt_export(folder, source, preset, fp8=(), head=False):
@@ -38,8 +41,17 @@ def modelopt_export(folder, source, preset, fp8=(), head=False):
             packed = NVFP4QTensor((len(tensor), 2 * tensor.shape[1]), torch.float32, tensor)
             scales = {"scale": stored[f"{name}_scale"], "double_scale": stored[f"{name}_scale_2"]}
             plain[name] = packed.dequantize(block_sizes={-1: 16}, **scales)
-        elif "_scale" not in name:
+        elif not re.search(r"(weight|input)_scale", name):
             plain[name] = tensor.float() * stored.get(f"{name}_scale", 1)
+    for name, tensor in load_file(source / "model.safetensors").items():
+        module, _, gemm = name.rpartition(".")
+        if gemm in STACKED:  # `transformers` reads Gemma's experts only so.
+            rows = [
+                plain.pop(f"{module}.{at}.{part}_proj.weight")
+                for at in range(len(tensor))
+                for part in STACKED[gemm]
+            ]
+            plain[name] = torch.cat(rows).view_as(tensor)
     shutil.copytree(source, folder / TWIN)
     save_file(plain, folder / TWIN / "model.safetensors", {"format": "pt"})
     return folder

@@ -47,7 +47,9 @@ def nvfp4_case(width, inputs, dtype, device, *, biased=False):
     octets.view(-1)[: len(finite)] = finite[: octets.numel()]
     scales, scale = octets.view(torch.float8_e4m3fn), 1 / (600 * inputs**0.5)
     bias = torch.randn(width, device=device).to(dtype) if biased else None
-    linear = replace(Nvfp4Linear.pack("", codes, scales, scale), bias=bias, gains=(1.0, 1.0))
+    linear = replace(
+        Nvfp4Linear.pack("", codes[:, ::2] | codes[:, 1::2] << 4, scales, scale), bias=bias, gains=(1.0, 1.0)
+    )
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)[codes.int() % 8] * (
         1 - codes.int() // 8 * 2
     )

@@ -8,7 +8,7 @@ from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.formats.base import Storage
-from llmctl.runtime.checkpoint.module_patterns import QUANTIZED
+from llmctl.runtime.checkpoint.inventory import HEAD
 from llmctl.runtime.host.integers import cdiv
 
 SPAN = 128
@@ -58,18 +58,25 @@ def layer_matrices(config: ModelConfig, storage: Storage | None) -> Counter[Matr
     )
 
 
+def head_matrix(rows: int, config: ModelConfig, storage: Storage | None) -> Matrix:
+    """So many rows of the head, which only a config that lists its modules may quantize."""
+    own, size = storage and storage.of(HEAD), rows * config.hidden_size
+    return Matrix(size, config.hidden_size, *((own.algo, own.group_size) if own else ()))
+
+
 def weight_bytes(checkpoint: Checkpoint, item_bytes: int, *, on_gpu: bool) -> int:
     """What the `torch` back end holds on this rank. Norms and biases are too small to count."""
     config, rows = checkpoint.config, checkpoint.vocabulary_part("").rows
     table = (rows.stop - rows.start) * config.hidden_size * item_bytes
     matrices = layer_matrices(config, checkpoint.storage).items()
     layers = sum(count * matrix.held_bytes(item_bytes, on_gpu) for matrix, count in matrices)
-    return round(layers + table * (1 if config.tied_embeddings else 2))
+    head = head_matrix(rows.stop - rows.start, config, checkpoint.storage).held_bytes(item_bytes, on_gpu)
+    return round(layers + table + (0 if config.tied_embeddings else head))
 
 
 def _matrices(block: BlockSpec, layer: str, storage: Storage | None) -> list[Matrix]:
     def stored(module: str) -> tuple[str, int | None, bool]:
-        own = storage.of(layer + module) if storage and module.endswith((*QUANTIZED, "experts")) else None
+        own = storage.of(layer + module) if storage else None
         return (own.algo, own.group_size, own.granularity == "block") if own else ("none", None, False)
 
     matrices = [

@@ -13,10 +13,12 @@ from typing import ClassVar, Self
 import torch
 import torch.nn.functional as F
 
+from llmctl.runtime.weights.fp8 import widen
 from llmctl.runtime.weights.linear import Linear
-from llmctl.runtime.weights.spans import SPAN, to_codes, to_words
+from llmctl.runtime.weights.spans import SPAN, pairs_to_words, to_codes
 
 GROUP = 16
+_SIGNS = 0x8888_8888_8888_8888 - 2**64
 _MAGNITUDES = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
 _VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])
 
@@ -35,16 +37,20 @@ class Nvfp4Linear(Linear):
     """The width of `x`."""
 
     @classmethod
-    def pack(cls, name: str, codes: torch.Tensor, group_scales: torch.Tensor, scale: float) -> Self:
-        """From uint8 `[out, in]` codes and their FP8 `[out, in / 16]` scales."""
-        factors = group_scales.float()[:, :, None]
-        # A held scale has no sign and is never 0, so the codes see to those.
-        codes = ((codes.unflatten(1, (-1, GROUP)) ^ (factors < 0).byte() << 3) * (factors != 0)).flatten(1)
-        octets = ((factors[:, :, 0] * 2.0**118).bfloat16().view(torch.int16) >> 4).to(torch.uint8)
+    def pack(cls, name: str, pairs: torch.Tensor, group_scales: torch.Tensor, scale: float) -> Self:
+        """From a checkpoint's `[out, in / 2]` bytes and their FP8 `[out, in / 16]` scales."""
+        factors = widen(group_scales)
+        # A held scale has no sign and is never 0, so the codes see to those. A group's codes are 64 bits.
+        codes = (pairs.view(torch.int64) ^ (factors < 0) * _SIGNS) * (factors != 0)
+        octets = ((factors * 2.0**118).bfloat16().view(torch.int16) >> 4).to(torch.uint8)
         halves = F.pad(octets, (0, -octets.shape[1] % (SPAN // GROUP))).unflatten(1, (-1, 4, 2)).mT
-        groups = halves.flatten(1).contiguous().view(torch.int64).T.contiguous()
-        scales = factors.new_full((len(codes),), 256 * scale)
-        return cls(name, to_words(codes), groups=groups, scales=scales, depth=codes.shape[1])
+        return cls(
+            name,
+            pairs_to_words(codes.view(torch.uint8)),
+            groups=halves.flatten(1).contiguous().view(torch.int64).T.contiguous(),
+            scales=factors.new_full((len(pairs),), 256 * scale),
+            depth=2 * pairs.shape[1],
+        )
 
     def dense(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return (unpack(self.weight, self.groups)[:, : self.depth] * self.scales[:, None]).to(dtype)
@@ -58,5 +64,6 @@ def unpack(words: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
     places = torch.tensor([0, 32, 8, 40, 16, 48, 24, 56], device=words.device)
     octets = (groups.mT[..., None] >> places & 255).flatten(-2).short()
     factors = (octets << 4 | 0x7000).view(torch.bfloat16).float() * 2.0**-126
-    values = _VALUES.to(words.device)[to_codes(words).int()]
+    codes = to_codes(words)
+    values = _VALUES.to(words.device).index_select(0, codes.flatten().int()).view(codes.shape)
     return values.unflatten(-1, (-1, GROUP)).mul_(factors[..., None]).flatten(-2)

@@ -19,6 +19,16 @@ def to_words(codes: torch.Tensor) -> torch.Tensor:
     return octets.flatten(-3).contiguous().view(torch.int16)
 
 
+def pairs_to_words(pairs: torch.Tensor) -> torch.Tensor:
+    """From bytes that hold two neighbours, the first in the low half. It is faster than through codes."""
+    runs = F.pad(pairs, (0, -pairs.shape[-1] % (SPAN // 2))).unflatten(-1, (-1, 4, RUN // 2))
+    both = runs.mT.flatten(-3).contiguous().view(torch.int32)  # Two words, whose nibbles alternate.
+    for shift, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):
+        swapped = (both ^ both >> shift) & mask
+        both ^= swapped ^ swapped << shift
+    return both.view(torch.int16)
+
+
 def to_codes(words: torch.Tensor) -> torch.Tensor:
     """The inverse, with the padding."""
     low, high = words.view(torch.uint8).unflatten(-1, (-1, RUN, 2)).unbind(-1)

@@ -166,12 +166,10 @@ class RandomTensors:
         return values + 1 if self.NEAR_ONE.search(name) else values.clone()
 
     def _algo_of(self, name: str) -> str:
-        """Of a module, its weights or their scales. A head is quantized only if the config lists it."""
+        """Of a module, its weights or their scales."""
         module = re.sub(r"(\.weight|_blocks|[._]weight_scale(_inv)?)$", "", name)
         scheme = self._storage and self._storage.of(module)
-        return (
-            scheme.algo if scheme and (scheme is not self._storage or module.endswith(QUANTIZED)) else "none"
-        )
+        return scheme.algo if scheme else "none"
 
     def scale(self, name: str) -> float:
         if name.endswith("weight_scale_2"):

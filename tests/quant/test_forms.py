@@ -17,6 +17,7 @@ from tests.expert_models import WIDE, tiny_experts
 from tests.format_cases import median_error, our_logits, plan_logits, reference_logits
 
 CPU = torch.device("cpu")
+OTHERS = ("qwen3_moe", "mixtral", "gemma4-moe", "gpt_oss")
 
 
 def recipe_for(model, weights="pretrained", **wanted):
@@ -57,12 +58,14 @@ def test_excluded_modules_stay_in_16_bits(algo, kind, weights, tiny_llama, tmp_p
 
 
 @pytest.mark.parametrize("weights", ["pretrained", "random"])
-@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe"])
+@pytest.mark.parametrize(
+    "name", ["granitemoe", *(pytest.param(name, marks=pytest.mark.heavy) for name in OTHERS)]
+)
 def test_a_layers_experts_can_be_excluded(name, weights, tmp_path):
     source = tiny_experts(tmp_path / "model", name)
-    recipe = recipe_for(source, weights, exclude_modules=["model.layers.1.*.experts"])
+    recipe = recipe_for(source, weights, exclude_modules=["model.layers.1.*experts"])
     layers = layers_of(checkpoint := quant.quantize(recipe, tmp_path / "out"))
-    assert [layer.feed_forward.experts.encoding for layer in layers] == [Encoding.FP8, Encoding.PLAIN]
+    assert [layer.feed_forward.experts.encoding for layer in layers[:2]] == [Encoding.FP8, Encoding.PLAIN]
     assert type(layers[1].mixer.qkv) is Fp8Linear
     if weights == "pretrained":
         simulated = simulation(source, checkpoint.folder, wanted=recipe.quantization)

@@ -5,6 +5,7 @@ of each format, which reads its tensors, is in `runtime/weights/formats`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from llmctl.recipes.errors import InputError
@@ -32,4 +33,12 @@ def declare(config: dict[str, Any]) -> Storage | None:
     method = str(config.get("quant_method", "modelopt")).lower()
     if method not in FORMATS:
         raise InputError(f"{method!r} checkpoints are not supported, only {', '.join(FORMATS)}")
-    return FORMATS[method](config)
+    storage = FORMATS[method](config)
+    return storage and replace(storage, excluded=_excluded(config))
+
+
+def _excluded(config: dict[str, Any]) -> tuple[str, ...]:
+    """Each maker has its own key. A short name, such as `gate`, may lie anywhere."""
+    keys = ("exclude_modules", "ignore", "modules_to_not_convert", "ignored_layers")
+    names = [str(name) for key in keys for name in config.get(key) or ()]
+    return *names, *(f"*.{name}" for name in names if "layers." not in name and "blocks." not in name)

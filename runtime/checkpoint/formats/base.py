@@ -1,10 +1,11 @@
 """What every format declares about how its weights are stored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.checkpoint.module_patterns import QUANTIZED, matcher
 from llmctl.runtime.host.integers import cdiv
 
 
@@ -22,14 +23,20 @@ class Storage:
     """How many inputs share the scale of four-bit weights. None is all of them."""
     granularity: str | None = field(default=None, kw_only=True)
     """What shares the scale of an FP8 weight: its `tensor`, its `channel` or its `block`."""
+    excluded: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
+    """Patterns of the modules that the config says are not quantized."""
 
     def describe(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         return {key: value for key, value in values.items() if value is not None}
 
     def of(self, module: str) -> "Storage | None":
-        """How the config says that this projection is stored. None if it says that it is not quantized."""
-        return self
+        """How a projection, or a layer's `experts`, should be stored. None if it should not be quantized.
+
+        It serves where there are no tensors to look at: for estimates, and for random weights.
+        """
+        is_usual = module.endswith((*QUANTIZED, "experts"))
+        return self if is_usual and not matcher(self.excluded)(module) else None
 
     @property
     def not_for_experts(self) -> str | None:
@@ -38,7 +45,7 @@ class Storage:
 
     def renamed(self, own_name: Callable[[str], str | None]) -> Self:
         """With the modules that the config names called as llmctl calls them."""
-        return self
+        return replace(self, excluded=tuple(filter(None, map(own_name, self.excluded))))
 
     def groups(self, inputs: int) -> int:
         return cdiv(inputs, self.group_size or inputs)

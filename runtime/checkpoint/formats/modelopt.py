@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.formats.base import Storage, declared_group_size
-from llmctl.runtime.checkpoint.module_patterns import matcher
 
 SCHEMES = {
     "FP8": ("fp8", "tensor"),
@@ -25,15 +24,6 @@ KEYS = {"quant_algo", "kv_cache_quant_algo", "kv_cache_scheme"}
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptStorage(Storage):
-    excluded: tuple[str, ...] = field(default=(), repr=False)
-    """Patterns of the modules that are not quantized."""
-
-    def of(self, module: str) -> Storage | None:
-        return None if matcher(self.excluded)(module) else self
-
-    def renamed(self, own_name: Callable[[str], str | None]) -> Self:
-        return replace(self, excluded=tuple(filter(None, map(own_name, self.excluded))))
-
     @property
     def not_for_experts(self) -> str | None:
         return "ModelOpt's W4A16_AWQ" if self.algo == "int4_awq" else None
@@ -109,8 +99,7 @@ def _declare_one(name: str, config: dict[str, Any]) -> Storage:
     if (granularity == "block" or algo == "nvfp4") and size not in (None, usual):
         raise InputError(f"ModelOpt's {name} in blocks of {size} is not supported, only of {usual}")
     size = None if algo == "fp8" else declared_group_size(usual if size is None else size)
-    excluded = tuple(map(str, config.get("exclude_modules") or config.get("ignore") or ()))
-    return ModelOptStorage("modelopt", algo, size, granularity=granularity, excluded=excluded)
+    return ModelOptStorage("modelopt", algo, size, granularity=granularity)
 
 
 def _group_size(config: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from llmctl.runtime.checkpoint.formats.base import Storage
 class Mxfp4Storage(Storage):
     def of(self, module: str) -> Storage | None:
         """The format has only experts."""
-        return self if "experts" in module.split(".") else None
+        return super().of(module) if "experts" in module.split(".") else None
 
 
 def declare(config: dict[str, Any]) -> Storage:

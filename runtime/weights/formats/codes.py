@@ -86,10 +86,11 @@ def read_nvfp4(tensors: Tensors, part: Part, name: str, scale: float) -> Nvfp4Li
             f"{part.name} is NVFP4 in groups of {NVFP4_GROUP}, which don't divide a rank's "
             f"{columns.stop - columns.start} inputs; lower build.tensor_parallel_size"
         )
-    codes = read_codes(tensors, name, part.shape, (part.rows, columns), 1, (0, 1))
+    block = part.rows, slice(columns.start // 2, columns.stop // 2)
+    pairs = read_as(tensors, name, (rows, depth // 2), block, torch.uint8).clone()  # Aligned to 8 bytes.
     block = part.rows, slice(columns.start // NVFP4_GROUP, columns.stop // NVFP4_GROUP)
     scales = read_as(tensors, f"{part.name}.weight_scale", (rows, depth // NVFP4_GROUP), block, FP8)
-    return Nvfp4Linear.pack(part.name, codes, scales, scale)
+    return Nvfp4Linear.pack(part.name, pairs, scales, scale)
 
 
 def blocks_of(part: Part) -> tuple[slice, ...]:

@@ -188,6 +188,21 @@ def test_random_weights_of_a_quantized_model_have_its_width(kind, algo, made, tm
 
 
 @pytest.mark.parametrize(
+    "config",
+    [
+        {**compressed_config(), "ignore": ["lm_head", "model.layers.0.mlp.down_proj"]},
+        {"quant_method": "fp8", "modules_to_not_convert": ["model.layers.0.mlp"]},
+        {"quant_method": "awq", "group_size": 32, "modules_to_not_convert": ["down_proj"]},
+    ],
+)
+def test_random_weights_leave_out_what_the_config_does(config, tiny_llama, tmp_path):
+    declare(folder := shutil.copytree(tiny_llama, tmp_path / "model"), config)
+    checkpoint = quant.quantize(load_recipe(values={"model": folder, "weights": "random"}), tmp_path / "out")
+    layer = next(iter(WeightReader(checkpoint, F32, CPU).model().layers))
+    assert (layer.mixer.out.weight.dtype == F32, layer.feed_forward.down.weight.dtype == F32) == (False, True)
+
+
+@pytest.mark.parametrize(
     ("name", "change", "said"),
     [
         ("g_idx", lambda tensor: tensor + 1, "names groups that the checkpoint lacks"),

@@ -41,6 +41,7 @@ SOURCES = {
     "mixtral": partial(
         tiny_experts, name="mixtral", shard_size="1GB", num_local_experts=4, intermediate_size=192
     ),
+    "gemma": partial(tiny_experts, name="gemma4-moe", shard_size="1GB", moe_intermediate_size=64),
     "hybrid": partial(tiny_hybrid, moe=True, shared_expert_intermediate_size=64, **SMALL),
 }
 MIXERS = ("*self_attn.?_proj", "*in_proj_qkv", "*in_proj_z", "*out_proj")
@@ -49,6 +50,7 @@ EXPORTS = {
     "nvfp4 dense": ("llama", partial(modelopt_export, preset="W4A16_NVFP4_CFG")),
     "nvfp4": ("qwen", partial(modelopt_export, preset="NVFP4_DEFAULT_CFG")),
     "mixed": ("hybrid", partial(modelopt_export, preset="W4A16_NVFP4_CFG", fp8=MIXERS, head=True)),
+    "gemma": ("gemma", partial(modelopt_export, preset="NVFP4_DEFAULT_CFG")),
     "compressed nvfp4": ("qwen", partial(compressed_export, group={"NVFP4": ["Linear"]})),
     "compressed int4": ("mixtral", partial(compressed_export, group={"0": W4A16})),
 }
