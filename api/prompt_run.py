@@ -18,8 +18,10 @@ from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.peft_config import PeftConfig
 from llmctl.runtime.data.record import located
 from llmctl.runtime.engine import Engine
+from llmctl.runtime.host.files import expand_path, read_json
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.scheduler.request import LoRARequest, RequestOutput
+from llmctl.runtime.text.guided import GuidedDecodingParams, serialize
 
 LOGPROB_FIELDS = ("logprobs", "prompt_logprobs", "top_logprobs")
 
@@ -44,6 +46,8 @@ class RunSettings:
         self.unprinted = () if as_json else LOGPROB_FIELDS
         if self.lora:
             PeftConfig.read(Path(self.lora))
+        if self.params.guided_decoding:
+            _try_grammar(self.params.guided_decoding)
         if any(self.flags.get(name) for name in self.unprinted):
             raise InputError("log-probabilities are printed only as JSON; add --json")
 
@@ -95,6 +99,26 @@ def start_run(
         recipe = expecting_adapters(recipe, opened) if settings.lora or has_adapters else recipe
         with LLM.from_engine(pipeline.engine_for(recipe, opened), recipe) as llm:
             yield PromptRun(llm, settings, total, entries)
+
+
+def guided_by(schema_file: Path | None, regex: str | None) -> GuidedDecodingParams | None:
+    if schema_file and regex is not None:
+        raise InputError("give --json-schema or --regex, not both")
+    if not schema_file:
+        return None if regex is None else GuidedDecodingParams(regex=regex)
+    schema = read_json(expand_path(schema_file))
+    with located(str(schema_file)):
+        return GuidedDecodingParams(json=schema)
+
+
+def _try_grammar(guided: GuidedDecodingParams) -> None:
+    from llmctl.runtime.text.grammar_trial import Trial
+
+    with contextlib.closing(Trial(None)) as trial:
+        if error := trial.judge(serialize([guided.part()])).error:
+            raise InputError(
+                f"the {'regex' if guided.json is None else 'JSON schema'} can't be used: {error}"
+            )
 
 
 def _gather(

@@ -104,13 +104,19 @@ def run(
     cache_priority: Annotated[
         int | None, _sampling("--cache-priority", "N", "0 to 100: how long cached blocks are kept.")
     ] = None,
+    json_schema: Annotated[
+        Path | None, _sampling("--json-schema", "FILE", "Write JSON that satisfies this schema.")
+    ] = None,
+    regex: Annotated[
+        str | None, _sampling("--regex", "R", "Write text that matches this as a whole.")
+    ] = None,
     lora: Annotated[
         Path | None, typer.Option("--lora", metavar="DIR", help="A PEFT adapter, for prompts that name none.")
     ] = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Continue prompts, building the engine first if need be. Greedy unless told otherwise."""
-    from llmctl.api.prompt_run import RunSettings, start_run
+    from llmctl.api.prompt_run import RunSettings, guided_by, start_run
     from llmctl.cli.run_output import print_results
 
     sampling = {
@@ -139,6 +145,7 @@ def run(
         "cache_priority": cache_priority,
         "logit_bias": dict(map(_bias, logit_bias)) if logit_bias else None,
         "bad_token_ids": list(map(_token_run, bad_token_ids)) if bad_token_ids else None,
+        "guided_decoding": guided_by(json_schema, regex),
     }
     settings = RunSettings(sampling, lora, chat=chat, system=system, as_json=as_json)
     chosen, opened = source.selection().load()

@@ -112,6 +112,11 @@ def _judge(tokenizer: LLTokenizer | None, grammar: str) -> Verdict:
     grammar = json.dumps(whole, ensure_ascii=False)
     if tokenizer is None:
         return Verdict(grammar, explain(LLMatcher.validate_grammar(grammar)))
+    # llguidance would force the text `<s>` as the token of that name, and then reject it for being no text.
+    if any(map(tokenizer.is_special_token, tokenizer.tokenize_str(grammar.replace("\\", "")))):
+        whole["grammars"][0]["name"] = "whole"
+        whole["grammars"].insert(0, {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @whole'})
+        grammar = json.dumps(whole, ensure_ascii=False)
     matcher = start_matcher(tokenizer, grammar)
     mask = int.from_bytes(matcher.compute_bitmask(), "little")
     if not matcher.is_stopped() and matcher.consume_token(mask.bit_length() - 1):

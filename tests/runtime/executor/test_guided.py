@@ -61,6 +61,9 @@ def test_200_sampled_outputs_satisfy_their_schemas(executor):
     [
         ({"regex": r"\d{3}/[a-f]+é"}, "[0-9]{3}/[a-f]+é"),
         ({"regex": ""}, ""),
+        ({"regex": r"a<\|end\|>b"}, r"a<\|end\|>b"),
+        ({"json": {"const": "<|user|>"}}, r'"<\|user\|>"'),
+        ({"grammar": 'start: <|user|> "a"'}, "a"),
         ({"choice": ["yes", 'n"o', "\\.\n", "日本", "\x7f"]}, 'yes|n"o|\\\\\\.\n|日本|\x7f'),
         ({"grammar": 'start: "(" item ("," item)? ")"\nitem: /[xy]/'}, r"\([xy](,[xy])?\)"),
         ({"grammar": 'root ::= digit "+" digit\ndigit ::= [0-9]'}, r"[0-9]\+[0-9]"),

@@ -1,0 +1,149 @@
+"""What JSON schemas on all of 64 requests cost, with a vocabulary of 128k.
+
+python -m tools.guided_cost          # on a GPU: tokens a second at the 8B shape, with and without schemas
+python -m tools.guided_cost --host   # anywhere: the CPU time that one step's masks take
+
+Nothing is downloaded. The vocabulary is made of the commonest pieces of `transformers`' source code.
+"""
+
+import argparse
+import json
+import random
+import re
+import statistics
+import time
+from array import array
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from llmctl import GuidedDecodingParams, SamplingParams, load_recipe
+from llmctl.runtime.scheduler.masks import Masker
+from llmctl.runtime.scheduler.sampling import Sampling
+from llmctl.runtime.scheduler.sequence import Sequence
+from llmctl.runtime.scheduler.step import Step
+from llmctl.runtime.text.grammar_trial import Vocabulary, start_matcher
+from llmctl.runtime.text.guided import serialize
+from llmctl.runtime.text.tokenizer import Tokenizer
+
+BATCH, PROMPT, LENGTH, REPEATS = 64, 128, 200, 3
+VOCAB, NUM_SPECIAL = 128_256, 256
+PIECE = r"[^\r\nA-Za-z0-9]?[A-Za-z]+|[0-9]{1,3}| ?[^\sA-Za-z0-9]+[\r\n]*|\s*[\r\n]+|\s+"
+STRINGS: dict[str, dict[str, Any]] = {"free strings": {}, "bounded strings": {"maxLength": 60}}
+
+
+def stand_in_tokenizer() -> Tokenizer:
+    """Byte-level, with about as many words, signs and spaces as Llama 3's."""
+    spec, counts = find_spec("transformers"), Counter[str]()
+    assert spec
+    assert spec.origin
+    for file in sorted(Path(spec.origin).parent.rglob("*.py"))[::3]:
+        counts.update(re.findall(PIECE, file.read_text("utf-8")))
+    split = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    words = [split.pre_tokenize_str(piece)[0][0] for piece, _ in counts.most_common() if len(piece) <= 32]
+    parts = [part for size in range(2, 12) for word in words for part in (word[:size], word[-size:])]
+    pieces = list(dict.fromkeys([*sorted(split.alphabet()), *words, *parts]))[: VOCAB - NUM_SPECIAL]
+    assert len(pieces) == VOCAB - NUM_SPECIAL, len(pieces)
+    model = tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, [], ignore_merges=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [tokenizers.pre_tokenizers.Split(tokenizers.Regex(PIECE), "isolated"), split]
+    )
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens([f"<|special_{n}|>" for n in range(NUM_SPECIAL)])
+    return Tokenizer(backend, None, {"eos_token": "<|special_9|>"})
+
+
+def schema(number: int, string: dict[str, Any]) -> GuidedDecodingParams:
+    """Each request has its own. It asks for more records than an output has room for."""
+    fields = {
+        "id": {"type": "integer", "minimum": 0, "maximum": 9999 + number},
+        "title": {"type": "string", **string},
+        "status": {"enum": ["open", "closed", "draft"]},
+        "public": {"type": "boolean"},
+        "tags": {"type": "array", "items": {"type": "string", **string}, "maxItems": 3},
+    }
+    record = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return GuidedDecodingParams(json={"type": "array", "items": record, "minItems": 50})
+
+
+def document(rng: random.Random) -> str:
+    """What a trained model might write."""
+    words = re.findall("[a-z]+", "the model can return a list of all input values when we set its size")
+
+    def record() -> dict[str, Any]:
+        title, tags = " ".join(rng.choices(words, k=rng.randint(3, 8))), rng.sample(words, rng.randint(0, 3))
+        return {"id": rng.randrange(9999), "title": title, "status": "open", "public": True, "tags": tags}
+
+    return json.dumps([record() for _ in range(20)])
+
+
+def host_cost(tokenizer: Tokenizer) -> None:
+    assert tokenizer.eos_token_id
+    vocabulary = Vocabulary(tokenizer.to_json(), VOCAB, [tokenizer.eos_token_id]).load()
+    masker, sampling, none = Masker(VOCAB), Sampling(max_len=LENGTH, seeds=[0]), np.zeros(0)
+    step = Step(none, none, none, none, none, [])
+    for name, string in STRINGS.items():
+        texts = [tokenizer.encode(document(random.Random(n))) for n in range(BATCH)]
+        started = time.process_time()
+        grammars = [start_matcher(vocabulary, serialize([schema(n, string).part()])) for n in range(BATCH)]
+        compiling, seconds = (time.process_time() - started) / BATCH, []
+        sequences = [Sequence(0, 0, sampling, array("i"), 0, LENGTH, grammar=each) for each in grammars]
+        for position in range(LENGTH):
+            for sequence, text in zip(sequences, texts, strict=True):
+                sequence.tokens, sequence.num_in_flight = array("i", text[:position]), 1
+            started = time.process_time()
+            _, failed = masker.plan(step, sequences)
+            seconds.append(time.process_time() - started)
+            assert not failed, failed
+        print(
+            f"{name:16} CPU ms for a step's {BATCH} masks, over all threads: "
+            f"mean {1e3 * np.mean(seconds):.2f}, worst {1e3 * max(seconds):.1f}; "
+            f"to compile one: {1e3 * compiling:.1f}"
+        )
+
+
+def device_cost(tokenizer: Tokenizer, recipe_name: str) -> None:
+    from llmctl.api import pipeline
+
+    recipe = load_recipe(
+        recipe_name, overrides=[f"runtime.max_batch_size={BATCH}", "runtime.max_seq_len=512"]
+    )
+    client = pipeline.engine_for(recipe).start(recipe, tokenizer=tokenizer)
+
+    def tokens_per_second(string: dict[str, Any] | None, seed: int) -> float:
+        prompts = np.random.default_rng(seed).integers(1000, 30000, (BATCH, PROMPT)).tolist()
+        started, requests = time.perf_counter(), []
+        for number, prompt in enumerate(prompts):
+            guided = None if string is None else schema(number, string)
+            params = SamplingParams(max_tokens=LENGTH, guided_decoding=guided, ignore_eos=not guided)
+            requests.append(client.submit(prompt, params))
+        while client.has_work:
+            client.step()
+        assert all(len(request.outputs[0].token_ids) == LENGTH for request in requests)
+        return BATCH * LENGTH / (time.perf_counter() - started)
+
+    cases = {"no schema": None, **STRINGS}
+    rounds = [[tokens_per_second(each, seed) for each in cases.values()] for seed in range(1 + REPEATS)]
+    medians = list(map(statistics.median, zip(*rounds[1:], strict=True)))
+    for name, first, rate in zip(cases, rounds[0], medians, strict=True):
+        print(
+            f"{name:16} {rate:7,.0f} tokens/s, {rate / medians[0] - 1:+.1%}; "
+            f"the first time, with compiling: {first:,.0f}"
+        )
+    client.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--host", action="store_true")
+    parser.add_argument("--recipe", default="llama-3.1-8b-fp8-random.yaml")
+    args = parser.parse_args()
+    if args.host:
+        host_cost(stand_in_tokenizer())
+    else:
+        device_cost(stand_in_tokenizer(), args.recipe)
