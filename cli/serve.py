@@ -27,6 +27,7 @@ class ServerFlags:
         str | None, _server("NAME", "What requests call the model. Default: the recipe's model.")
     ] = None
     lora: Annotated[list[str] | None, _server("NAME=DIR", "Serve an adapter as a model. Repeatable.")] = None
+    replicas: Annotated[int | None, _server("N", "Run N engines on Ray, behind this port.", min=1)] = None
     max_queue: Annotated[
         int, _server("N", "Sequences that may wait beyond a full batch. More get a 429.", min=0)
     ] = 4096
@@ -40,21 +41,27 @@ def serve(source: RecipeFlags, flags: ServerFlags, as_json: JsonOption = False) 
     from llmctl.api.selection import meet_ranks, refuse_empty
     from llmctl.runtime.host.api_key import find_api_key
     from llmctl.runtime.parallel.torchrun import World
-    from llmctl.serve import server
     from llmctl.serve.options import HttpOptions, Served
 
     refuse_empty(host=flags.host, **{"served-model-name": flags.served_model_name})
     http = HttpOptions(flags.host, flags.port, find_api_key(flags.api_key), flags.drain_timeout)
     recipe, opened = source.selection().load()
     served = Served.of(recipe, opened, flags.served_model_name, flags.lora or (), flags.max_queue)
-    if (world := World.find()) and world.rank:  # Rank 0's part is played by its executor's process.
-        meet_ranks(served.recipe, opened)
 
     def announce(url: str) -> None:
         logger.info("Serving %s at %s/v1", ", ".join(served.names), url)
         print(json.dumps({"url": url, "models": served.names}) if as_json else url, flush=True)
 
-    server.serve(served, http, announce)
+    if flags.replicas:
+        from llmctl.serve.replicas.gateway import serve_replicas
+
+        serve_replicas(served, opened, http, flags.replicas, announce)
+    elif (world := World.find()) and world.rank:  # Rank 0's part is played by its executor's process.
+        meet_ranks(served.recipe, opened)
+    else:
+        from llmctl.serve.server import serve_engine
+
+        serve_engine(served, http, announce)
 
 
 def serve_executor(descriptor: int) -> None:

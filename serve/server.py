@@ -10,7 +10,7 @@ from llmctl.serve.listener import Listener
 from llmctl.serve.options import HttpOptions, Served
 
 
-def serve(served: Served, http: HttpOptions, announce: Callable[[str], None]) -> None:
+def serve_engine(served: Served, http: HttpOptions, announce: Callable[[str], None]) -> None:
     """Runs until a signal, or raises if the executor stops. `announce` gets the URL once that answers."""
     with closing(Listener(http)) as listener, closing(ExecutorProcess(served)) as process:
         from llmctl.serve.app import create_app  # Only now, so that both processes import torch at once.

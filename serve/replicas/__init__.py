@@ -1,0 +1,1 @@
+"""Several engines, on Ray: behind one port, or working through one file."""
