@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.api import pipeline
+from llmctl.api.compat.loading import Loaded, load
+from llmctl.api.compat.quantization import require_stored
 from llmctl.builder.targets import choose_toolchain
-from llmctl.recipes.build_options import BuildConfig
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
-from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.recipes.schema import Recipe
+from llmctl.runtime.checkpoint import hub
+from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.engine import Engine
+from llmctl.runtime.host.files import expand_path
 from llmctl.runtime.host.machine import find_gpu
-
-ALIASES = {"build_config": "build", "cuda_graph_config": "runtime.cuda_graph_config"}
-"""TensorRT-LLM's names."""
 
 
 def resolve_arguments(
@@ -29,21 +29,21 @@ def resolve_arguments(
         if recipe is not None:
             raise InputError(f"{model} is an engine, which has its own recipe; leave `recipe` out")
         recipe, engine = pipeline.open_engine(Path(model))
-    sections = {ALIASES.get(name, name): value for name, value in options.items()}
-    values = {name: sections.pop(name) for name in Recipe.model_fields if name in sections}
-    if isinstance(values.get("quantization"), str):
-        values["quantization"] = {"algo": values["quantization"]}
-    if model is not None and engine is None:
-        values["model"] = model
-    # A limit is in both sections. It shapes the build unless that is given, or done already.
-    built = engine is not None or "build" in values
-    for name, value in sections.items():
-        if name in RuntimeConfig.model_fields and (built or name not in BuildConfig.model_fields):
-            name = f"runtime.{name}"
-        elif name in BuildConfig.model_fields:
-            name = f"build.{name}"
-        values[name] = value
-    return load_recipe(recipe, extra_options=extra_options, values=values), engine
+    elif model is not None:
+        options = {**options, "model": model}
+    loaded = load(recipe, extra_options, options, built=engine is not None)
+    return accepted(loaded, engine, may_download=True), engine
+
+
+def accepted(loaded: Loaded, engine: Engine | None, *, may_download: bool) -> Recipe:
+    """The recipe, once its checkpoint is of the format that the options say. Logs their notes."""
+    recipe = loaded.recipe
+    if loaded.stored and (engine or may_download or expand_path(recipe.model).is_dir()):
+        checkpoint = engine.checkpoint if engine else Checkpoint.open(hub.fetch_for(recipe, weights=False))
+        while loaded.stored:
+            require_stored(checkpoint, *loaded.stored.popitem())
+    loaded.log_notes()
+    return recipe
 
 
 def expecting_adapters(recipe: Recipe, opened: Engine | None) -> Recipe:

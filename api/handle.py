@@ -48,7 +48,9 @@ class RequestHandle:
     A waiter or a stream that is interrupted, cancelled or abandoned cancels the request.
     """
 
-    def __init__(self, cancel: Callable[["RequestHandle"], None]) -> None:
+    def __init__(
+        self, cancel: Callable[["RequestHandle"], None], output: RequestOutput | None = None
+    ) -> None:
         self.refused = False
         """The request has failed by itself, and the others go on."""
         self.keeps_alive: object = None
@@ -57,13 +59,19 @@ class RequestHandle:
         self._ended = threading.Event()
         self._streams: list[_Stream] = []
         self._error: BaseException | None = None
-        self._output: RequestOutput | None = None
+        self._output = output
         # The client changes the output in place. Readers go by these marks, which it sets between steps.
         self._marks: dict[int, Mark] = {}
 
     @property
     def done(self) -> bool:
         return self._ended.is_set()
+
+    @property
+    def output(self) -> RequestOutput:
+        """As it is now. Another thread is still filling it, unless the request is `done`."""
+        assert self._output, "a request that was refused has no output"
+        return self._output
 
     def cancel(self) -> None:
         """End the request. It keeps what it has, with the finish reason `cancelled`."""

@@ -1,6 +1,7 @@
 """`LLM`: a model, quantized and built if need be, and running."""
 
 import collections
+import copy
 import logging
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,10 @@ from typing import Any, Self
 
 from llmctl.api import pipeline
 from llmctl.api.arguments import resolve_arguments
+from llmctl.api.compat.llm_args import RunningArgs
+from llmctl.api.compat.logprobs import reshaped
+from llmctl.api.compat.methods import BorrowedMethods, choose_tokenizer
+from llmctl.api.compat.results import SoleOutput
 from llmctl.api.handle import Delta, FailedOutput, RequestHandle
 from llmctl.api.prompt_encoder import Prompt, PromptEncoder, split_prompts, text_of_prompt
 from llmctl.api.thread_client import ThreadClient
@@ -16,6 +21,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.artifact.folder import LIMITS
 from llmctl.runtime.engine import Engine
+from llmctl.runtime.engine.engine import TokenizerChoice
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.scheduler.request import CompletionOutput, LoRARequest, RequestOutput
@@ -28,23 +34,27 @@ Loras = LoRARequest | list[LoRARequest | None] | None
 Request = tuple[Prompt, SamplingParams | None] | tuple[Prompt, SamplingParams | None, LoRARequest | None]
 
 
-class LLM:
+class LLM(BorrowedMethods):
     """A running engine. Any number of threads and coroutines may use it at once.
 
     `model` is a hub name, a model's folder or an engine's folder. `recipe` is a file, a shipped name or a
-    `Recipe`. `options` are a recipe's keys, or the keys of its `build` and `runtime` sections.
+    `Recipe`. `options` are a recipe's keys, those of its `build` and `runtime` sections, or the keywords
+    of TensorRT-LLM's and vLLM's `LLM`.
     """
 
     def __init__(
         self,
         model: str | Path | None = None,
+        tokenizer: Any = None,
         *,
+        skip_tokenizer_init: bool = False,
         recipe: str | Path | Recipe | None = None,
         extra_options: str | Path | None = None,
         **options: Any,
     ) -> None:
         resolved, opened = resolve_arguments(model, recipe, extra_options, options)
-        self._start(pipeline.engine_for(resolved, opened), resolved)
+        chosen = choose_tokenizer(tokenizer, resolved, skip=skip_tokenizer_init)
+        self._start(pipeline.engine_for(resolved, opened), resolved, chosen)
 
     @classmethod
     def from_engine(cls, engine: Engine, recipe: Recipe | None = None) -> Self:
@@ -53,9 +63,9 @@ class LLM:
         llm._start(engine, recipe or engine.recipe)
         return llm
 
-    def _start(self, engine: Engine, recipe: Recipe) -> None:
-        executor = engine.start(recipe)
-        self._engine, self._recipe = engine, recipe
+    def _start(self, engine: Engine, recipe: Recipe, tokenizer: TokenizerChoice = "own") -> None:
+        executor = engine.start(recipe, tokenizer=tokenizer)
+        self._engine, self._recipe, self._limits = engine, recipe, executor.setup.limits
         self.tokenizer: Tokenizer | None = executor.tokenizer
         self.backend: str = executor.backend_name
         limits, vocab_size = executor.setup.limits, engine.checkpoint.config.vocab_size
@@ -66,11 +76,13 @@ class LLM:
         self._close = weakref.finalize(self, self._client.close)
 
     @property
-    def args(self) -> Recipe:
+    def args(self) -> RunningArgs:
         """A copy of the resolved recipe. Its `build` is the engine's, whatever limits `runtime` sets."""
         build = self._engine.recipe.build
         build.tensor_parallel_size = self._recipe.build.tensor_parallel_size
-        return self._recipe.model_copy(update={"build": build}, deep=True)
+        return RunningArgs.of(
+            self._recipe.model_copy(update={"build": build}), self._engine.checkpoint, self._limits
+        )
 
     def submit(
         self,
@@ -85,7 +97,7 @@ class LLM:
                 raise InputError(f"sampling_params must be a SamplingParams, not {sampling_params!r:.60}")
             # The caller's thread reads the adapter, so that no step waits for a file.
             adapter = None if lora_request is None else self._adapters.get(lora_request)
-            params = sampling_params or SamplingParams()
+            params = copy.copy(sampling_params) or SamplingParams()  # The caller may change it.
             ids = self._encoder.encode(prompt, add_special_tokens=params.add_special_tokens)
             handle = self._client.submit(ids, params, text_of_prompt(prompt), adapter)
         except InputError as error:
@@ -122,14 +134,15 @@ class LLM:
         items, is_single = split_prompts(prompts)
         if is_single:
             ((params, lora),) = _each(1, sampling_params=sampling_params, lora_request=lora_request)
-            return self.submit(items[0], params, lora_request=lora).result()
-        options = _each(len(items), sampling_params=sampling_params, lora_request=lora_request)
+            output = self.submit(items[0], params, lora_request=lora).result()
+            return SoleOutput.of(reshaped(output, params, self.tokenizer))
+        options = list(_each(len(items), sampling_params=sampling_params, lora_request=lora_request))
         outputs: list[RequestOutput] = []
         with progress("Generating", len(items), show=use_tqdm) as advance:
             for output in self.generate_each((item, *own) for item, own in zip(items, options, strict=True)):
                 if isinstance(output, FailedOutput):
                     logger.warning("prompts[%d] was refused: %s", len(outputs), output.error)
-                outputs.append(output)
+                outputs.append(reshaped(output, options[len(outputs)][0], self.tokenizer))
                 advance(1)
         return outputs
 
@@ -180,8 +193,8 @@ class LLM:
             prompts if several else prompts[0], sampling_params, lora_request=lora_request, use_tqdm=use_tqdm
         )
 
-    def get_kv_cache_events(self) -> list[dict[str, Any]]:
-        """The blocks that the cache has stored and removed since the last call."""
+    def get_kv_cache_events(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        """The blocks that the cache has stored and removed since the last call. Any `timeout` is met."""
         if not self._recipe.runtime.kv_cache_config.event_buffer_max_size:
             raise InputError("no cache events are kept; set kv_cache_config.event_buffer_max_size")
         return self._client.take_cache_events()

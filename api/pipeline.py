@@ -145,9 +145,9 @@ class _Source:
                 f"FP8 needs compute capability 8.9, which the {gpu} lacks; use a recipe such as bf16.yaml"
             )
         if (size := recipe.build.tensor_parallel_size) > 1:
-            check_divides(Checkpoint.open(hub.fetch_model(recipe.model, weights=False)).config, size)
+            check_divides(Checkpoint.open(hub.fetch_for(recipe, weights=False)).config, size)
         pretrained = recipe.weights == "pretrained"
-        folder = hub.fetch_model(recipe.model, weights=pretrained, trust_remote_code=recipe.trust_remote_code)
+        folder = hub.fetch_for(recipe, weights=pretrained)
         final = quant.used_as_it_is(recipe, folder)
         if final or not pretrained:
             loss_limit.require_checkable(recipe, folder)
@@ -168,10 +168,12 @@ def _engine(recipe: Recipe, *, needs_plans: bool = True) -> Engine:
     Limits.resolve(config, recipe.build, recipe.runtime)  # Refuses them before any work is done.
     longest = Limits.resolve(config, recipe.build).max_seq_len
     resolved = load_recipe(recipe, values={"build.max_seq_len": longest})
+    commit = hub.commit_of(source.folder)
+    pin = [commit] if commit and recipe.revision else []  # Another commit may have the very same files.
 
     def folder_for(with_plans: bool) -> Path:
         key = builder.build_key(resolved, with_plans=with_plans)
-        return cache.folder_for("engine", recipe.model, [source.key, key])
+        return cache.folder_for("engine", recipe.model, [source.key, key, *pin])
 
     def cached(with_plans: bool) -> Engine | None:
         if not (engine := soundness.sound_engine(folder_for(with_plans))):
@@ -185,7 +187,8 @@ def _engine(recipe: Recipe, *, needs_plans: bool = True) -> Engine:
             if not (engine := cached(needs_plans)):
                 _warn_if_replacing(folder)
                 checkpoint = _checkpoint(recipe, source)
-                return builder.build_engine(recipe, checkpoint, folder, with_plans=needs_plans)
+                pinned = recipe.model_copy(update={"revision": commit})
+                return builder.build_engine(pinned, checkpoint, folder, with_plans=needs_plans)
     logger.info("Cache hit: the engine is up to date")
     cache.mark_used(engine.folder)
     loss_limit.review(recipe, engine.checkpoint.folder, cached=True)
@@ -220,6 +223,11 @@ def _check_against(engine: Engine, recipe: Recipe) -> None:
     for key in ("model", "weights", "quantization"):
         if getattr(recipe, key) != getattr(built, key):
             raise InputError(f"an engine's `{key}` is fixed when it is built; build another from a recipe")
+    if recipe.revision not in (None, built.revision):
+        raise InputError(
+            f"{engine.folder} was built from {built.revision or 'no known commit'}, not from revision "
+            f"{recipe.revision}; leave `revision` out, or build another from a recipe"
+        )
     if (
         built.trust_remote_code
         and not recipe.trust_remote_code

@@ -45,9 +45,7 @@ def plan_for(selection: Selection, gpu: str | None, isl: int | None, osl: int | 
     if opened:
         sizing = Sizing(opened.checkpoint, opened.within_limits(recipe), card)
     else:
-        sizing = Sizing(
-            foreseen_checkpoint(recipe, hub.fetch_model(recipe.model, weights=False)), recipe, card
-        )
+        sizing = Sizing(foreseen_checkpoint(recipe, hub.fetch_for(recipe, weights=False)), recipe, card)
     request = RequestShape(_mean_length(recipe.bench.isl), _mean_length(recipe.bench.osl))
     if (length := request.input_tokens + request.output_tokens) > sizing.limits.max_seq_len:
         raise InputError(

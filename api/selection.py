@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from llmctl.api import pipeline
+from llmctl.api.arguments import accepted
+from llmctl.api.compat.loading import load
 from llmctl.recipes.errors import InputError
-from llmctl.recipes.loader import load_recipe
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.host.files import expand_path
@@ -21,6 +22,7 @@ class Selection:
     recipe: str | None = None
     engine: Path | None = None
     model: str | None = None
+    revision: str | None = None
     backend: str | None = None
     overrides: Sequence[str] | None = None
     extra_options: Path | None = None
@@ -53,6 +55,7 @@ class Selection:
             source, opened = pipeline.last_built()
         given = {
             "model": model,
+            "revision": self.revision,
             "backend": self.backend,
             "build.tensor_parallel_size": self.tensor_parallel_size,
         }
@@ -62,10 +65,10 @@ class Selection:
                 values[f"runtime.{key}"] = limit
             elif limit:
                 values |= {f"build.{key}": limit, f"runtime.{key}": None}
-        overrides = self.overrides or ()
-        return load_recipe(
-            source, extra_options=self.extra_options, values=values, overrides=overrides
-        ), opened
+        loaded = load(
+            source, self.extra_options, values, self.overrides or (), built=bool(opened) and not to_build
+        )
+        return accepted(loaded, opened, may_download=False), opened
 
 
 def refuse_empty(**flags: str | None) -> None:

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from llmctl.runtime.lora.adapter import Adapter
 
 
+class ClosedError(LlmctlError, RuntimeError):
+    """The executor has been shut down, or has failed."""
+
+
 class ThreadClient:
     """Any number of threads may submit. Each checks its own request, before the executor sees it."""
 
@@ -33,7 +37,7 @@ class ThreadClient:
         self._require_open()
         request, order = self._client.open(prompt_ids, params, adapter)
         request.prompt = prompt
-        handle = RequestHandle(lambda _: self._thread.cancel(request.request_id))
+        handle = RequestHandle(lambda _: self._thread.cancel(request.request_id), request)
         with self._lock:
             self._require_open()
             self._handles[request.request_id] = handle
@@ -54,7 +58,7 @@ class ThreadClient:
 
     def _require_open(self) -> None:
         if self._closed:
-            raise LlmctlError(self._closed)
+            raise ClosedError(self._closed)
 
     def _receive(self, update: "Update") -> None:
         changes = self._client.apply(update)

@@ -84,7 +84,10 @@ def start_reference(named: str | None, engine: Engine, recipe: Recipe, max_lengt
         raise InputError("this engine's weights are random, so there is no model that it should agree with")
     model = named or recipe.model
     try:
-        checkpoint = Checkpoint.open(fetch_model(model, trust_remote_code=recipe.trust_remote_code))
+        commit = engine.recipe.revision if model == recipe.model else None
+        checkpoint = Checkpoint.open(
+            fetch_model(model, trust_remote_code=recipe.trust_remote_code, revision=commit)
+        )
     except LlmctlError as error:
         if named:
             raise

@@ -83,6 +83,10 @@ class RecipeChanges:
     """The flags that are laid over a recipe, however that is named."""
 
     model: ModelOption = None
+    revision: Annotated[
+        str | None,
+        typer.Option(metavar="REF", help="A hub model's branch, tag or commit.", rich_help_panel=PANEL),
+    ] = None
     backend: BackendOption = None
     overrides: SetOption = None
     extra_options: ExtraOptionsOption = None

@@ -1,6 +1,8 @@
 """`llmctl recipes`."""
 
 import json
+import logging
+import sys
 from typing import Annotated
 
 import typer
@@ -9,7 +11,9 @@ from llmctl.cli import options
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host.terminal import printable
 
-HELP = "List, show and check recipes."
+logger = logging.getLogger(__name__)
+
+HELP = "List, show, check and import recipes."
 
 _RECIPES = typer.Argument(
     metavar="R", help="A YAML file, or a shipped recipe.", autocompletion=options.complete_recipe
@@ -67,4 +71,31 @@ def check(
         raise InputError("\n".join(problems))
 
 
-COMMANDS = {"list": list_recipes, "show": show, "check": check}
+def import_commands(
+    commands: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="COMMAND",
+            help="In quotes: quantize.py, trtllm-build, trtllm-bench, trtllm-serve or vllm serve.",
+        ),
+    ],
+    model: options.ModelOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Print the recipe that other tools' command lines amount to, and list what it can't hold."""
+    from llmctl.api.compat import command_lines
+    from llmctl.recipes.document import to_yaml
+
+    imported = command_lines.import_commands("\n".join(commands), model)
+    if as_json:
+        print(json.dumps(imported._asdict()))
+        return
+    lost = [f"not carried over: {line}" for line in imported.not_carried]
+    for line in (f"Use it with: {imported.command}", *lost):
+        print("#", printable(" ".join(line.split())))
+    print(to_yaml(imported.recipe).rstrip())
+    for line in () if sys.stdout.isatty() else lost:
+        logger.warning("%s", line)
+
+
+COMMANDS = {"list": list_recipes, "show": show, "check": check, "import": import_commands}

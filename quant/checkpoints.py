@@ -87,9 +87,7 @@ def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
 def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkpoint:
     """Write the recipe's checkpoint, whole or not at all. `source` is the model's folder, if known."""
     pretrained = recipe.weights == "pretrained"
-    source = source or hub.fetch_model(
-        recipe.model, weights=pretrained, trust_remote_code=recipe.trust_remote_code
-    )
+    source = source or hub.fetch_for(recipe, weights=pretrained)
     with staging.staged_folder(output) as staged:
         if not pretrained:
             hub.copy_model_files(hub.model_files(source, weights=False), source, staged)

@@ -148,9 +148,9 @@ class Layers:
         for inner, line in document.lines.items():  # Adds the keys inside lists.
             self._places.setdefault((*key, *inner), Place(document.source, line))
 
-    def recipe(self) -> Recipe:
+    def recipe(self, *, check_paths: bool = True) -> Recipe:
         if self._readable:
-            for key in PATH_KEYS:
+            for key in PATH_KEYS if check_paths else ():
                 self._resolve_path(key)
             try:
                 recipe = Recipe.model_validate(self.tree)

@@ -28,7 +28,7 @@ def explain(failure: ValidationError) -> list[tuple[Key, str]]:
     """One message for each key that is wrong."""
     messages: dict[Key, str] = {}
     for error in failure.errors():
-        key, annotation = _known_part(error["loc"])
+        key, annotation = known_part(error["loc"])
         found = "" if error["type"] == "value_error" else reprlib.repr(error["input"])
         if error["type"] == "extra_forbidden":
             key = error["loc"]
@@ -53,7 +53,7 @@ def explain(failure: ValidationError) -> list[tuple[Key, str]]:
     return list(messages.items())
 
 
-def _known_part(location: Key) -> tuple[Key, Any]:
+def known_part(location: Key) -> tuple[Key, Any]:
     """The start of an error's location that is keys of the schema, and the last key's type."""
     annotation: Any = Recipe
     for depth, name in enumerate(location):

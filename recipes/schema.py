@@ -56,6 +56,8 @@ class Recipe(Section):
 
     model: str = Field(min_length=1)
     """A Hugging Face name or a folder."""
+    revision: str | None = Field(default=None, min_length=1)
+    """A hub model's branch, tag or commit. An engine's manifest has the commit that it was built from."""
     weights: Literal["pretrained", "random"] = "pretrained"
     """`random` reads only config.json, for speed tests."""
     trust_remote_code: bool = False

@@ -12,7 +12,9 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from llmctl.recipes.errors import InputError, LlmctlError
+from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
+from llmctl.runtime.checkpoint.keys import warn_once
 from llmctl.runtime.checkpoint.quant_config import OLD_CONFIGS, QUANT_CONFIG
 from llmctl.runtime.checkpoint.weight_files import (
     ADAPTER_CONFIG,
@@ -28,7 +30,7 @@ from llmctl.runtime.checkpoint.weight_files import (
 )
 from llmctl.runtime.host.deadline import within
 from llmctl.runtime.host.files import read_json, refuse_lfs_pointer
-from llmctl.runtime.text.tokenizer import TOKENIZER_FILES
+from llmctl.runtime.text.tokenizer_files import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 
@@ -38,18 +40,35 @@ SECONDS_TO_ANSWER = 8.0
 SECONDS_TO_ANSWER_IF_CACHED = 1.5
 
 
-def fetch_model(model: str, *, weights: bool = True, trust_remote_code: bool = False) -> Path:
+def fetch_model(
+    model: str, *, weights: bool = True, trust_remote_code: bool = False, revision: str | None = None
+) -> Path:
     """The folder of a supported model, downloaded if it is a hub name. `weights=False` leaves those out."""
     folder = Path(os.path.expanduser(model))
     if folder.is_dir():
         _check(folder, weights)
+        if revision and revision != commit_of(folder.resolve()):
+            warn_once(f"revision has no effect: {model} is a folder, not a hub name")
         return folder.resolve()
     refuse_dangling_link(folder)
     if folder.exists():
         raise InputError(f"{model} is a file; name the folder that holds config.json and the weights")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         raise InputError(f"{model}: no such folder, and not a hub name such as 'owner/model'")
-    return _from_hub(model, weights, trust_remote_code)
+    return _from_hub(model, revision, weights, trust_remote_code)
+
+
+def fetch_for(recipe: Recipe, *, weights: bool) -> Path:
+    """The folder of a recipe's model."""
+    return fetch_model(
+        recipe.model, weights=weights, trust_remote_code=recipe.trust_remote_code, revision=recipe.revision
+    )
+
+
+def commit_of(folder: Path) -> str | None:
+    """The commit that all of a downloaded model's files are from. None for any other folder."""
+    downloaded = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
+    return folder.name if downloaded else None
 
 
 def model_files(folder: Path, *, weights: bool = True) -> list[Path]:
@@ -95,13 +114,14 @@ def _check(folder: Path, weights: bool) -> None:
         checkpoint.tensors()
 
 
-def _from_hub(name: str, weights: bool, trust_remote_code: bool) -> Path:
+def _from_hub(name: str, revision: str | None, weights: bool, trust_remote_code: bool) -> Path:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-    downloaded = _downloaded(name, weights)
+    downloaded = _downloaded(name, revision, weights)
     seconds = SECONDS_TO_ANSWER_IF_CACHED if downloaded else SECONDS_TO_ANSWER
     try:  # `snapshot_download` has no deadline, and would wait for a silent hub without end.
-        within(seconds, lambda: get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=seconds + 1))
+        url = hf_hub_url(name, "config.json", revision=revision)
+        within(seconds, lambda: get_hf_file_metadata(url, timeout=seconds + 1))
     except Exception as error:  # The hub's client lets the errors of its HTTP library through.
         reason = " ".join(str(error).split()) or f"no answer in {seconds:g} s"
         if downloaded:
@@ -114,7 +134,7 @@ def _from_hub(name: str, weights: bool, trust_remote_code: bool) -> Path:
     if not downloaded:
         logger.info("Downloading %s", name)
     try:
-        return _download(name, weights, trust_remote_code)
+        return _download(name, revision, weights, trust_remote_code)
     except InputError:
         raise
     except Exception as error:
@@ -123,14 +143,16 @@ def _from_hub(name: str, weights: bool, trust_remote_code: bool) -> Path:
         ) from error
 
 
-def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
+def _download(name: str, revision: str | None, weights: bool, trust_remote_code: bool) -> Path:
     """First the configs, which may refuse the model, and then just the weights that would be loaded."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     small = [*SMALL_FILES, ADAPTER_CONFIG, RESCALING_FILE, *(["*.py"] if trust_remote_code else [])]
     with disable_progress_bars():
-        folder = Path(snapshot_download(name, allow_patterns=small, ignore_patterns="*/*.py"))
+        folder = Path(
+            snapshot_download(name, revision=revision, allow_patterns=small, ignore_patterns="*/*.py")
+        )
 
     def add(*files: str) -> None:
         if missing := [glob.escape(file) for file in files if not (folder / file).is_file()]:
@@ -154,12 +176,12 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
     return folder
 
 
-def _downloaded(name: str, weights: bool) -> Path | None:
+def _downloaded(name: str, revision: str | None, weights: bool) -> Path | None:
     """The copy in Hugging Face's cache, if it is whole."""
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # A name that the hub would refuse, or an InputError.
-        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+        if isinstance(config := try_to_load_from_cache(name, "config.json", revision=revision), str):
             _check(Path(config).parent, weights)
             return Path(config).parent
     return None
@@ -179,6 +201,8 @@ def _input_error(name: str, error: Exception) -> InputError | None:
             f"{name} is neither a folder nor a model on the hub; check the spelling, "
             "or run `hf auth login` if it is private"
         )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(f"{name} has no such revision; name one of its branches, tags or commits")
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return InputError(f"{name} has no config.json; name a model that `transformers` saved")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):

@@ -16,6 +16,9 @@ from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
 if TYPE_CHECKING:
     from llmctl.runtime.executor.inproc_client import InprocClient
 
+TokenizerChoice = Tokenizer | Literal["own"] | None
+"""Another tokenizer, the checkpoint's own, or none."""
+
 
 class Engine(EngineFolder):
     """An engine folder that can be started. Nothing imports torch until it is."""
@@ -25,7 +28,7 @@ class Engine(EngineFolder):
         recipe: Recipe | None = None,
         ranks: Leader | None = None,
         *,
-        tokenizer: Tokenizer | Literal["own"] | None = "own",
+        tokenizer: TokenizerChoice = "own",
     ) -> "InprocClient":
         """Load the engine. `recipe` may choose the back end and the `runtime` keys, and lower the limits.
 

@@ -18,21 +18,9 @@ import tokenizers
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host import store
-from llmctl.runtime.host.files import LFS_POINTER, read_json
+from llmctl.runtime.host.files import read_json
 from llmctl.runtime.text.conversation import MAX_CHARACTERS, checked_messages, checked_options, too_long
-
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-TOKENIZER_FILES = (
-    *VOCABULARIES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-"""Patterns, relative to a model's folder."""
+from llmctl.runtime.text.tokenizer_files import VOCABULARIES, from_transformers, tokenizer_files
 
 _ENCODING_OPTIONS = ("sanitize_control_tokens", "truncation", "max_length", "padding", "tokenizer_kwargs")
 """The arguments of `apply_chat_template` that act on the rendered text. They are left to `transformers`."""
@@ -61,6 +49,17 @@ class Tokenizer:
         self._original_lock = threading.Lock()
         self._python_size = len(backend) if self._is_python else 0
         self._is_mistral_common = type(backend).__name__ == "MistralCommonBackend"
+
+    def __getattr__(self, name: str) -> Any:
+        """What this class lacks, such as `apply_chat_template`, is looked up in `original`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.original(), name)
+
+    def original(self) -> Any:
+        """The tokenizer of `transformers`, which is loaded on first use."""
+        with self._original_lock:
+            return self._original()
 
     @property
     def has_chat_template(self) -> bool:
@@ -183,20 +182,16 @@ class Tokenizer:
                 raise InputError(f"the model's chat format refuses this conversation: {error}") from error
 
 
-def tokenizer_files(folder: Path) -> list[Path]:
-    return [file for pattern in TOKENIZER_FILES for file in sorted(folder.glob(pattern)) if file.is_file()]
-
-
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer | None:
     """The tokenizer in a model's folder, or None if it has none."""
     remote_code = "auto_map" in read_json(folder / "tokenizer_config.json", required=False)
     if not remote_code and not any((folder / name).is_file() for name in VOCABULARIES):
         return None
-    load = functools.partial(_from_transformers, folder, trust_remote_code=remote_code and trust_remote_code)
+    load = functools.partial(from_transformers, folder, trust_remote_code=remote_code and trust_remote_code)
     # `transformers` prefers Mistral's own library, which has no template and is not built on `tokenizers`.
     mistral_common = (folder / "tekken.json").is_file() and find_spec("mistral_common") is not None
     if mistral_common or (remote_code and trust_remote_code):
-        return _wrapped(load())
+        return wrap_tokenizer(load())
 
     digests = {str(file.relative_to(folder)): store.file_digest(file) for file in tokenizer_files(folder)}
     model_type = read_json(folder / "config.json", required=False).get("model_type")
@@ -207,7 +202,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
     except (OSError, ValueError):
         loaded = load()
         if not hasattr(loaded, "backend_tokenizer"):
-            return _wrapped(loaded)
+            return wrap_tokenizer(loaded)
         built = {
             "backend": loaded.backend_tokenizer.to_str(),
             "chat_template": loaded.chat_template,
@@ -222,24 +217,5 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Tokenizer |
     return Tokenizer(backend, built["chat_template"], built["special_tokens"], load)
 
 
-def _wrapped(loaded: Any) -> Tokenizer:
+def wrap_tokenizer(loaded: Any) -> Tokenizer:
     return Tokenizer(loaded, getattr(loaded, "chat_template", None), loaded.special_tokens_map)
-
-
-def _from_transformers(folder: Path, *, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # The `tokenizers` library raises nothing more specific.
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{folder}: the tokenizer is Python code that came with the model; "
-                "if you trust it, set trust_remote_code: true"
-            ) from error
-        for file in tokenizer_files(folder):
-            if file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER):
-                raise InputError(
-                    f"{file} is a Git LFS pointer, not a tokenizer; run `git lfs pull`"
-                ) from None
-        raise InputError(f"{folder}: the tokenizer can't be read ({error}); fetch it again") from error

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -24,19 +25,22 @@ class Hub(BaseHTTPRequestHandler):
         if server.mode == "silent":
             server.closing.wait()
             return
-        status, headers, body = 200, {"X-Repo-Commit": server.commit}, b""
+        named = re.search("/(?:resolve|revision|tree)/([^/]+)", path)
+        revisions = {"main": (server.commit, server.files), server.commit: (server.commit, server.files)}
+        commit, files = (revisions | server.older).get(named[1] if named else "main", (None, {}))
+        status, headers, body = 200, {"X-Repo-Commit": commit}, b""
         if server.mode in ("GatedRepo", "RepoNotFound"):
             status, headers = 401, {"X-Error-Code": server.mode}
+        elif not commit:
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in path:
-            entries = [
-                {"type": "file", "path": n, "size": len(b), "oid": "0" * 40} for n, b in server.files.items()
-            ]
+            entries = [{"type": "file", "path": n, "size": len(b), "oid": "0" * 40} for n, b in files.items()]
             body = json.dumps(entries).encode()
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in server.files]
-            body = json.dumps({"id": "owner/tiny", "sha": server.commit, "siblings": siblings}).encode()
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": "owner/tiny", "sha": commit, "siblings": siblings}).encode()
         else:
-            body = server.files[unquote(path.split("/", 5)[5])]
+            body = files[unquote(path.split("/", 5)[5])]
             headers["ETag"] = hashlib.sha256(body).hexdigest()
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
@@ -61,6 +65,7 @@ def server(tiny_llama):
             "code.py": b"unwanted",
         }
         server.mode, server.commit, server.asked, server.closing = "up", "a" * 40, [], threading.Event()
+        server.older = {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.closing.set()
@@ -88,7 +93,7 @@ except LlmctlError as error:
         "HF_HUB_ETAG_TIMEOUT": "100000",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    return lambda: subprocess.check_output(
+    return lambda code=code: subprocess.check_output(
         [sys.executable, "-c", code], env=environment, text=True, timeout=120
     )
 
@@ -101,6 +106,32 @@ def test_a_download_holds_what_is_needed_works_offline_and_follows_the_hub(serve
     server.mode, server.commit = "up", "b" * 40
     server.files["generation_config.json"] = b'{"eos_token_id": 3}'
     assert fetch().split()[0] != first.split()[0]
+
+
+def test_a_revision_pins_every_file_and_the_manifest_records_its_commit(server, fetch):
+    old, same, new = "1" * 40, "2" * 40, server.commit
+    files = {**server.files, "generation_config.json": b'{"eos_token_id": 3}'}
+    server.older = {"v1": (old, files), old: (old, files), same: (same, server.files)}
+    code = f"""
+from llmctl import InputError
+from llmctl.api import pipeline
+from llmctl.api.selection import Selection
+for revision in ("v1", None, "{same}", "v9"):
+    try:
+        engine = pipeline.build(*Selection(model="owner/tiny", revision=revision, backend="torch").load())
+        print(engine.manifest.recipe.revision, 3 in engine.checkpoint.config.eos_token_ids)
+    except InputError as error:
+        print(error)
+try:
+    pipeline.engine_for(*Selection(engine=engine.folder, revision="v1").load())
+except InputError as error:
+    print(error)
+"""
+    *built, unknown, other = fetch(code).splitlines()
+    assert built == [f"{old} True", f"{new} False", f"{same} False"]
+    assert "has no such revision" in unknown
+    assert f"was built from {same}" in other
+    assert {path.split("/")[4] for path in server.asked if path.endswith(".safetensors")} <= {old, same, new}
 
 
 @pytest.mark.parametrize("kept", ["single file", "shards", "named"])

@@ -102,7 +102,9 @@ def test_a_size_that_does_not_divide_is_refused_with_those_that_do(shape, size, 
 
 def test_it_is_refused_before_weights_are_fetched(tiny_llama, monkeypatch):
     asked = []
-    monkeypatch.setattr(hub, "fetch_model", lambda model, *, weights: asked.append(weights) or tiny_llama)
+    monkeypatch.setattr(
+        hub, "fetch_model", lambda model, *, weights, **_: asked.append(weights) or tiny_llama
+    )
     with pytest.raises(InputError, match="4 attention heads"):
         LLM("some/model", tensor_parallel_size=3, quantization="fp8")
     assert asked == [False]
