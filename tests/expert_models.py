@@ -41,7 +41,7 @@ MODELS = {
     "granitemoe": ("granitemoe", {**GRANITE, "num_local_experts": 6, "num_experts_per_tok": 4}),
     "gpt_oss": (
         "gpt_oss",
-        {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 20, "swiglu_limit": 1.5},
+        {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 20},
     ),
     "gemma4": ("gemma4_text", GEMMA4),
     "gemma4-moe": (
@@ -103,7 +103,8 @@ def tiny_mxfp4(folder):
             experts, depth, width = tensors.pop(name).shape
             runs = experts, width, depth // 32
             tensors[f"{name}_blocks"] = torch.randint(256, (*runs, 16), dtype=torch.uint8)
-            tensors[f"{name}_scales"] = torch.randint(120, 125, runs, dtype=torch.uint8)
+            least = 122 if "gate_up" in name else 115  # Many of the activation's inputs reach its limit.
+            tensors[f"{name}_scales"] = torch.randint(least, least + 5, runs, dtype=torch.uint8)
 
     tiny_experts(folder, "gpt_oss", intermediate_size=704)
     return rewrite(folder, quantize, quantization_config={"quant_method": "mxfp4"})

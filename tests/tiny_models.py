@@ -51,7 +51,11 @@ def save_tiny_model(folder, model_type="llama", *, seed=0, shard_size="1GB", **o
 
 
 def reference_model(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    for parameter in model.parameters():
+        if parameter.dtype == torch.bfloat16:  # transformers 5.17 dequantizes MXFP4 to this in any case.
+            parameter.data = parameter.data.to(dtype)
+    return model
 
 
 def reference_greedy(model, prompt_ids, count):

@@ -12,9 +12,11 @@ from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.weights.interleaved_experts import InterleavedExpertReader
 from llmctl.runtime.weights.tensors import open_tensors
+from tests.engine_cases import PROMPTS
 from tests.expert_models import rewrite, tiny_experts, tiny_mxfp4
 from tests.runtime.helpers import start
-from tests.tiny_models import save_tiny_model
+from tests.runtime.models.test_experts import logits_of
+from tests.tiny_models import reference_model, save_tiny_model
 
 EXPERTS = "model.layers.1.mlp.experts"
 
@@ -45,6 +47,14 @@ def test_mxfp4_stays_packed_and_stands_for_what_transformers_dequantizes(ranks, 
             assert torch.equal(up, gate_up[expert].T[1::2][own].float())
             assert torch.equal(second.dense(expert)[:, : len(gate)], down[expert, own].T.float())
     assert done == 704
+
+
+def test_swiglu_limit_is_applied(tmp_path):
+    model = reference_model(tiny_experts(tmp_path, "gpt_oss", swiglu_limit=0.5))
+    for layer in model.model.layers:
+        layer.mlp.experts.limit = 0.5  # Older releases of `transformers` don't read the key.
+    expected = model(torch.tensor(PROMPTS[:1])).logits[0]
+    torch.testing.assert_close(logits_of(tmp_path)[:7], expected, atol=1e-4, rtol=0)
 
 
 def test_the_shipped_shape_means_what_it_means_to_transformers():
