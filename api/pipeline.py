@@ -8,6 +8,7 @@ from typing import Any
 
 from llmctl import __version__, builder, quant
 from llmctl.api import cache, last_build, loss_limit, soundness
+from llmctl.quant.settings import planned_storage
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import load_recipe
 from llmctl.recipes.schema import Recipe
@@ -145,7 +146,8 @@ class _Source:
                 f"FP8 needs compute capability 8.9, which the {gpu} lacks; use a recipe such as bf16.yaml"
             )
         if (size := recipe.build.tensor_parallel_size) > 1:
-            check_divides(Checkpoint.open(hub.fetch_for(recipe, weights=False)).config, size)
+            found = Checkpoint.open(hub.fetch_for(recipe, weights=False))
+            check_divides(found.config, size, planned_storage(recipe, found))
         pretrained = recipe.weights == "pretrained"
         folder = hub.fetch_for(recipe, weights=pretrained)
         final = quant.used_as_it_is(recipe, folder)

@@ -1,6 +1,7 @@
 """Calibration from end to end: choose the text, measure the ranges, export, and see what was lost."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,6 +48,8 @@ def calibrate(recipe: Recipe, source: Checkpoint, folder: Path) -> None:
         TemporaryDirectory(dir=folder) as scratch,
     ):
         _calibrate(recipe, source, folder, device, Path(scratch))
+    for file in folder.iterdir():  # safetensors makes its files private, whatever the umask.
+        shutil.copymode(folder / "config.json", file)
 
 
 @contextmanager

@@ -2,11 +2,13 @@
 
 from llmctl.quant.exclusions import excluded_modules, quantized_units
 from llmctl.recipes.errors import InputError
-from llmctl.recipes.schema import QuantizationConfig
+from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime.checkpoint.blocks.clamped_experts import ClampedExpertsSpec
 from llmctl.runtime.checkpoint.blocks.delta_net import DeltaNetSpec
 from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.config import ModelConfig
+from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.formats.base import Storage
 
 AUTO_SAMPLES = {"cpu": 16, "cuda": 512}
 
@@ -16,6 +18,15 @@ def sample_count(wanted: QuantizationConfig, device: str) -> int:
     if wanted.calibration.samples != "auto":
         return wanted.calibration.samples
     return AUTO_SAMPLES[device] // (4 if wanted.algo == "int4_awq" else 1)
+
+
+def planned_storage(recipe: Recipe, source: Checkpoint) -> Storage | None:
+    """How the weights will be stored, as far as the model's config and the recipe say."""
+    wanted = recipe.quantization
+    if wanted is None or (source.storage and recipe.weights == "pretrained"):
+        return source.storage
+    excluded = tuple(excluded_modules(wanted.exclude_modules, source.config))
+    return Storage("modelopt", wanted.algo, granularity=wanted.granularity, excluded=excluded)
 
 
 def check_quantizable(wanted: QuantizationConfig, model: ModelConfig) -> None:

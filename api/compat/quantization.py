@@ -6,6 +6,7 @@ from typing import Any
 from llmctl.api.compat.rules import LackingError, Rule, Table, Values, choice, each, note, to, word
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.formats.modelopt import MixedStorage
 
 
 class QuantAlgo(StrEnum):
@@ -123,7 +124,7 @@ CALIB_CONFIG = Table(
 
 
 def require_stored(checkpoint: Checkpoint, key: str, wanted: str) -> None:
-    if wanted not in (checkpoint.algo, checkpoint.storage and checkpoint.storage.method):
+    if wanted not in (_algo(checkpoint), checkpoint.storage and checkpoint.storage.method):
         found = "not quantized" if checkpoint.algo == "none" else checkpoint.algo
         raise InputError(
             f"{key} says that the checkpoint is {wanted}, but it is {found}; name such a checkpoint, or "
@@ -133,5 +134,9 @@ def require_stored(checkpoint: Checkpoint, key: str, wanted: str) -> None:
 
 def quant_algo_of(checkpoint: Checkpoint) -> QuantAlgo | None:
     granularity = checkpoint.storage.granularity if checkpoint.storage and checkpoint.algo == "fp8" else None
-    made = {scheme: name for name, scheme in _MADE.items()}.get((checkpoint.algo, granularity or "tensor"))
-    return made or {algo: name for name, algo in _READ.items()}.get(checkpoint.algo)
+    made = {scheme: name for name, scheme in _MADE.items()}.get((_algo(checkpoint), granularity or "tensor"))
+    return made or {algo: name for name, algo in _READ.items()}.get(_algo(checkpoint))
+
+
+def _algo(checkpoint: Checkpoint) -> str:
+    return "mixed" if isinstance(checkpoint.storage, MixedStorage) else checkpoint.algo

@@ -45,6 +45,9 @@ def test_the_scales_are_the_ranges_of_the_samples_asked_for(tiny_llama, corpus, 
     checkpoint = quantized(tiny_llama, tmp_path / "out", corpus)
     assert (checkpoint.algo, checkpoint.kv_cache) == ("fp8", "fp8")
     assert capsys.readouterr().out == ""
+    assert (checkpoint.folder / "model.safetensors").stat().st_mode == (
+        checkpoint.folder / "config.json"
+    ).stat().st_mode
 
     model, largest = reference_model(tiny_llama), {}
 

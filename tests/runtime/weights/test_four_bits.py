@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from llmctl import InputError, load_recipe, quant
+from llmctl.api.compat.quantization import quant_algo_of
+from llmctl.api.pipeline import find_source
 from llmctl.runtime.checkpoint.folder import Checkpoint, Part
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.weights.experts import Encoding
@@ -164,6 +166,7 @@ def test_modules_are_listed_under_a_wrappers_names_and_must_all_be_listed(made, 
     layers["model.visual.blocks.0.mlp"] = {"quant_algo": "W4A16_AWQ"}
     file.write_text(json.dumps(config))
     assert Checkpoint.open(folder).algo == "fp8+nvfp4"
+    assert quant_algo_of(Checkpoint.open(folder)) == "MIXED_PRECISION"
     assert torch.equal(our_logits(folder), our_logits(made("mixed")))
     del layers["lm_head"]
     file.write_text(json.dumps(config))
@@ -182,3 +185,28 @@ def test_smoothed_or_reordered_experts_are_refused_by_their_config(made, tmp_pat
     for config, said in [({"quant_algo": "W4A16_AWQ"}, "W4A16_AWQ"), (compressed, "actorder: group")]:
         with pytest.raises(InputError, match=f"experts in .*{said} are not supported"):
             Checkpoint.open(rewrite(tmp_path, quantization_config=config))
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted", "ranks", "said"),
+    [
+        (
+            "nvfp4 dense",
+            None,
+            4,
+            "24 channels of model.layers.0.mlp.down_proj, .* multiple of 16; .* are 1, 2$",
+        ),
+        ("awq", None, 4, "16 channels of model.layers.0.block_sparse_moe.experts, .* of 32; .* are 1, 2$"),
+        (
+            "nvfp4 dense",
+            {"granularity": "block"},
+            2,
+            "32 channels of model.layers.0.self_attn.q_proj, .* are 1$",
+        ),
+    ],
+)
+def test_ranks_that_would_cut_a_group_are_refused_by_the_config(kind, wanted, ranks, said, made, tmp_path):
+    shutil.copy((made(kind) / TWIN if wanted else made(kind)) / "config.json", tmp_path)
+    values = {"model": tmp_path, "quantization": wanted, "build.tensor_parallel_size": ranks}
+    with pytest.raises(InputError, match=said):
+        find_source(load_recipe(values=values))
