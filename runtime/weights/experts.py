@@ -84,4 +84,7 @@ class ExpertWeights(NamedTuple):
         else:
             x = x.to(dtype).float()
         bias = None if self.bias is None else self.bias[expert].flatten()
+        if self.exponents is not None and self.scales is not None:
+            y = mxfp4.linear(x, self.weight[expert], self.exponents[expert]) * self.scales[expert].flatten()
+            return y if bias is None else y + bias
         return F.linear(x, self.dense(expert)[:, : x.shape[1]], bias)

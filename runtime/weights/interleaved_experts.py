@@ -13,8 +13,8 @@ from llmctl.runtime.checkpoint.folder import Checkpoint, Part
 from llmctl.runtime.weights import mxfp4
 from llmctl.runtime.weights.experts import Encoding, ExpertWeights
 from llmctl.runtime.weights.fp8 import FP8
-from llmctl.runtime.weights.mxfp4 import RUN
 from llmctl.runtime.weights.reading import read_linear
+from llmctl.runtime.weights.spans import RUN
 from llmctl.runtime.weights.tensors import Tensors
 
 ALL = slice(None)
