@@ -99,7 +99,8 @@ class LLM(BorrowedMethods):
             adapter = None if lora_request is None else self._adapters.get(lora_request)
             params = copy.copy(sampling_params) or SamplingParams()  # The caller may change it.
             ids = self._encoder.encode(prompt, add_special_tokens=params.add_special_tokens)
-            handle = self._client.submit(ids, params, text_of_prompt(prompt), adapter)
+            reply = self._encoder.reply(prompt, ids)
+            handle = self._client.submit(ids, params, text_of_prompt(prompt), adapter, reply)
         except InputError as error:
             handle = RequestHandle(lambda handle: None)
             handle.fail(error, refused=True)
@@ -166,6 +167,8 @@ class LLM(BorrowedMethods):
         sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool | None = None,
@@ -177,10 +180,13 @@ class LLM(BorrowedMethods):
         """`generate` for one conversation or a list of them, through the model's chat template.
 
         The options are those of `transformers`' `apply_chat_template`, except that `add_generation_prompt`
-        is on unless the final message is continued.
+        is on unless the final message is continued. `tool_choice` and `parallel_tool_calls` are OpenAI's.
+        Each output's `message` has its reasoning, its content and its tool calls.
         """
         options = {
             "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
             "documents": documents,
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,

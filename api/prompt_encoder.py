@@ -8,6 +8,8 @@ from typing import Any
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.text.conversation import MAX_CHARACTERS, refuse_media, too_long
+from llmctl.runtime.text.replies.formats import fit_messages
+from llmctl.runtime.text.replies.reply import Reply
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -16,7 +18,8 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with `prompt`, `prompt_token_ids` (also `input_ids`) or `messages`."""
 
 CHAT_OPTIONS = ("tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message")
-"""What may stand beside `messages`, as well as `chat_template_kwargs`."""
+"""What may stand beside `messages` for the template, as well as `chat_template_kwargs`."""
+TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
 _CONTENT_KEYS = ("prompt_token_ids", "input_ids", "messages", "prompt")
 _COUNTED_EXCESS = 4096
 """A prompt is read only this many tokens past `max_seq_len`. Up to there, its refusal states its length."""
@@ -34,7 +37,7 @@ class PromptEncoder:
         if isinstance(prompt, Mapping):
             if has_more := not prompt.keys() <= set(_CONTENT_KEYS):
                 refuse_media({key: value for key, value in prompt.items() if key != "type"})
-            key = next((key for key in _CONTENT_KEYS if prompt.get(key) is not None), None)
+            key = _content_key(prompt)
             if key is None:
                 raise InputError(
                     "a prompt that is a mapping needs `prompt`, `prompt_token_ids` or `messages`"
@@ -42,7 +45,7 @@ class PromptEncoder:
             if has_more:
                 self._warn_of_unused(prompt, key)
             if key == "messages":  # The template writes the special tokens that it wants.
-                prompt = self._need_tokenizer().format_chat(prompt[key], chat_options(prompt))
+                prompt = self._need_tokenizer().format_chat(prompt[key], chat_options(prompt), fit_messages)
                 add_special_tokens = False
             else:
                 prompt = prompt[key]
@@ -54,6 +57,13 @@ class PromptEncoder:
         ids = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=self._limit + 1)
         tokenizer.check_vocabulary(ids, self._vocab_size)
         return self._within_limit(ids)
+
+    def reply(self, prompt: Any, ids: Sequence[int]) -> Reply | None:
+        """What to expect in answer to a prompt that `encode` has turned into these ids, if it is a chat."""
+        if not isinstance(prompt, Mapping) or _content_key(prompt) != "messages":
+            return None
+        choices = map(prompt.get, TOOL_OPTIONS)
+        return Reply.of(self._need_tokenizer(), ids, prompt["messages"], chat_options(prompt), *choices)
 
     def _given_ids(self, given: Any) -> list[int]:
         is_array = hasattr(given, "tolist") and getattr(given, "ndim", 1) == 1
@@ -82,7 +92,7 @@ class PromptEncoder:
         return ids
 
     def _warn_of_unused(self, prompt: Mapping[Any, Any], content_key: str) -> None:
-        used = (*CHAT_OPTIONS, "chat_template_kwargs") if content_key == "messages" else ()
+        used = (*CHAT_OPTIONS, *TOOL_OPTIONS, "chat_template_kwargs") if content_key == "messages" else ()
         unused = {
             f"{key!r:.40}"
             for key, value in prompt.items()
@@ -113,7 +123,13 @@ def chat_options(prompt: Mapping[str, Any]) -> dict[str, Any]:
             if options.get(name) is not None:
                 raise InputError(f"{name} is also given in chat_template_kwargs; keep one")
             options[name] = prompt[name]
+    if prompt.get("tool_choice") == "none":  # A model that sees tools may call them.
+        options.pop("tools", None)
     return options
+
+
+def _content_key(prompt: Mapping[Any, Any]) -> str | None:
+    return next((key for key in _CONTENT_KEYS if prompt.get(key) is not None), None)
 
 
 def text_of_prompt(prompt: Prompt) -> str | None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llmctl.api.prompt_encoder import CHAT_OPTIONS, chat_options
+from llmctl.api.prompt_encoder import CHAT_OPTIONS, TOOL_OPTIONS, chat_options
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.peft_config import PeftConfig
 from llmctl.runtime.data.layouts import CHAT_FIELDS, INSTRUCTION_INPUT, instruction_of, messages_of
@@ -21,6 +21,7 @@ from llmctl.runtime.data.record import Record, located, parse_all
 from llmctl.runtime.data.records import read_records
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.text import conversation
+from llmctl.runtime.text.replies.tools import ToolUse
 
 logger = logging.getLogger(__name__)
 
@@ -126,11 +127,12 @@ class _Reader:
             used.append("system")
         options = {
             name: _option(record, name)
-            for name in (*CHAT_OPTIONS, "chat_template_kwargs")
+            for name in (*CHAT_OPTIONS, *TOOL_OPTIONS, "chat_template_kwargs")
             if record.find(name)
         }
         with located(record.where):
-            conversation.checked_options(chat_options(options))
+            tools = conversation.checked_options(chat_options(options))["tools"]
+            ToolUse.of(tools or (), *map(options.get, TOOL_OPTIONS))
             prompt |= {"messages": conversation.checked_messages(messages), **options}
         return prompt, [*used, *options]
 
@@ -174,12 +176,16 @@ def _user(text: str) -> dict[str, str]:
 def _option(record: Record, name: str) -> Any:
     if name in ("tools", "documents", "chat_template_kwargs"):
         return record.structure(name)
+    if name == "tool_choice":
+        return record.structure(name) if str(record.fields[name]).lstrip()[:1] == "{" else record.fields[name]
     return record.text(name) if name == "chat_template" else _setting(record, name)
 
 
 def _setting(record: Record, name: str) -> Any:
     """A field's value as JSON would hold it. In a table everything is text, and integers may end in `.0`."""
     value = record.fields[name]
+    if name == "guided_decoding":
+        return record.structure(name)
     if record.is_row and name in ("stop", "bad_words"):
         return record.structure(name) if re.fullmatch(r'\s*\[\s*(".*"\s*)?\]\s*', value, re.DOTALL) else value
     if record.is_row and name in ("stop_token_ids", "bad_token_ids") and value.count("[") < 2:

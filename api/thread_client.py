@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from llmctl.runtime.executor.inproc_client import InprocClient
     from llmctl.runtime.executor.messages import Update
     from llmctl.runtime.lora.adapter import Adapter
+    from llmctl.runtime.text.replies.reply import Reply
 
 
 class ClosedError(LlmctlError, RuntimeError):
@@ -31,11 +32,16 @@ class ThreadClient:
         self._thread = ExecutorThread(started.executor, self._receive, self._fail_all)
 
     def submit(
-        self, prompt_ids: Sequence[int], params: SamplingParams, prompt: str | None, adapter: "Adapter | None"
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        prompt: str | None,
+        adapter: "Adapter | None",
+        reply: "Reply | None" = None,
     ) -> RequestHandle:
         """Raises InputError for a request that is wrong in itself."""
         self._require_open()
-        request, order = self._client.open(prompt_ids, params, adapter)
+        request, order = self._client.open(prompt_ids, params, adapter, reply)
         request.prompt = prompt
         handle = RequestHandle(lambda _: self._thread.cancel(request.request_id), request)
         with self._lock:

@@ -14,7 +14,7 @@ from llmctl.api.prompts import Entry
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.host.terminal import printable
-from llmctl.runtime.scheduler.request import RequestOutput
+from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ def print_results(run: PromptRun, *, as_json: bool) -> None:
             ids = "".join(f"{token} " for token in delta.token_ids)
             print(_answer(delta.text) if run.llm.tokenizer else ids, end="", flush=True)
         print()
+        _warn_if_cut(run, first, [delta.finish_reason])
     else:
         _print_all(run, itertools.chain([first], run.entries), as_json)
 
@@ -41,22 +42,39 @@ def _print_all(run: PromptRun, entries: Iterator[Entry], as_json: bool) -> None:
                 refused += 1
                 logger.error("%s", printable(f"{entry.where}: {output.error}"))
             print(_as_json(entry, output) if as_json else _as_text(entry, output, has_text), flush=True)
+            _warn_if_cut(run, entry, [one.finish_reason for one in output.outputs])
             advance(1)
     if refused:
         raise InputError(f"{refused} of {run.total} prompts could not be run")
+
+
+def _warn_if_cut(run: PromptRun, entry: Entry, reasons: list[str | None]) -> None:
+    if "length" in reasons and (
+        "guided_decoding" in run.settings.flags or "guided_decoding" in entry.sampling
+    ):
+        logger.warning(
+            "%s: the output ends before its grammar does; raise --max-tokens", printable(entry.where)
+        )
 
 
 def _as_json(entry: Entry, output: RequestOutput) -> str:
     line = {} if entry.id is None else {"id": entry.id}
     line["prompt"] = entry.prompt.get("prompt")
     line["outputs"] = [
-        _given(one, "text", "token_ids", "finish_reason", "logprobs", "top_logprobs")
+        _given(one, "text", "token_ids", "finish_reason", "logprobs", "top_logprobs") | _message(entry, one)
         for one in output.outputs
     ]
     if line["prompt"] is None:
         line |= {key: entry.prompt[key] for key in ("input_ids", "messages") if key in entry.prompt}
     line |= _given(output, "prompt_logprobs", "prompt_top_logprobs", "error")
     return json.dumps(_finite(line))
+
+
+def _message(entry: Entry, one: CompletionOutput) -> dict[str, Any]:
+    """Only where it may say more than the text."""
+    if one.message and (entry.prompt.get("tools") or one.message.content != one.text):
+        return {"message": one.message.as_dict()}
+    return {}
 
 
 def _given(holder: object, *names: str) -> dict[str, Any]:

@@ -14,6 +14,9 @@ from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput
 from llmctl.runtime.text.detokenizer import Detokenizer
+from llmctl.runtime.text.message import AssistantMessage
+from llmctl.runtime.text.replies.parser import ReplyParser
+from llmctl.runtime.text.replies.reply import Reply
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 
@@ -44,6 +47,9 @@ class _Open:
     unfinished: int
     detokenizers: dict[int, Detokenizer] | None
     """By output, from its first token on. None if no text is wanted."""
+    reply: Reply | None = None
+    parsers: dict[int, ReplyParser] = field(default_factory=dict)
+    """For a chat's outputs, beside their detokenizers."""
 
 
 class Client:
@@ -63,13 +69,17 @@ class Client:
         return self._open[request_id].request
 
     def open(
-        self, prompt_ids: Sequence[int], params: SamplingParams, adapter: Adapter | None
+        self,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        adapter: Adapter | None,
+        reply: Reply | None = None,
     ) -> tuple[RequestOutput, Submit]:
         """The output that updates will fill, and the order to send. Raises InputError for a bad request."""
         if params.truncate_prompt_tokens:
             prompt_ids = prompt_ids[-params.truncate_prompt_tokens :]
         prompt = self._intake.prompt(prompt_ids)
-        sampling = self._intake.sampling(params, len(prompt))
+        sampling = self._intake.sampling(params, len(prompt), reply)
 
         def kept(wanted: object) -> list | None:
             return [] if wanted else None
@@ -89,7 +99,10 @@ class Client:
         )
         request.prompt_top_logprobs = kept(sampling.prompt_logprobs and params.top_logprobs)
         detokenizers: dict | None = {} if params.detokenize and self.tokenizer else None
-        self._open[request.request_id] = _Open(request, params, outputs, len(outputs), detokenizers)
+        if reply and detokenizers is not None:
+            for output in outputs:
+                output.message = AssistantMessage()
+        self._open[request.request_id] = _Open(request, params, outputs, len(outputs), detokenizers, reply)
         return request, Submit(request.request_id, prompt, sampling, adapter)
 
     def apply(self, update: Update) -> Changes:
@@ -137,6 +150,8 @@ class Client:
                 changes.orders.append(Cancel(delta.request_id, delta.index))
                 reason = "stop"
             output.text = detokenizer.text
+            if entry.reply:
+                entry.parsers[delta.index].follow(detokenizer, delta.token_id)
         output.text_ends.append(len(output.text))
         if reason:
             self._finish(entry, output, reason, changes)
@@ -153,12 +168,21 @@ class Client:
             min_tokens=params.min_tokens,
             include_stop=params.include_stop_str_in_output,
         )
+        if entry.reply and (message := entry.outputs[index].message):
+            entry.parsers[index] = ReplyParser(
+                entry.reply,
+                message,
+                guided=params.guided_decoding is not None,
+                skip_special_tokens=params.skip_special_tokens,
+            )
         return detokenizer
 
     def _finish(self, entry: _Open, output: CompletionOutput, reason: str, changes: Changes) -> None:
         if entry.detokenizers and (detokenizer := entry.detokenizers.pop(output.index, None)):
             detokenizer.finish()
             output.text, output.stop_reason = detokenizer.text, detokenizer.stop_string or output.stop_reason
+            if entry.reply:
+                entry.parsers.pop(output.index).follow(detokenizer, None)
         output.finish_reason = reason
         entry.unfinished -= 1
         if not entry.unfinished:

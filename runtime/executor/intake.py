@@ -11,6 +11,7 @@ from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.text.guided import serialize
+from llmctl.runtime.text.replies.reply import Reply
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -54,9 +55,10 @@ class Intake:
             raise self._bad_token(prompt_ids)
         return tokens
 
-    def sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
+    def sampling(self, params: SamplingParams, prompt_len: int, reply: Reply | None = None) -> Sampling:
         self._check(params)
-        grammar = params.guided_decoding and serialize([params.guided_decoding.part()])
+        guided = params.guided_decoding
+        grammar = reply.grammar(guided) if reply else serialize([guided.part()]) if guided else None
         if grammar:
             self._check_guided(params)
         seeds = self._entropy if params.seed is None else random.Random(f"{params.seed}")
@@ -65,6 +67,8 @@ class Intake:
         end_ids = self._eos_ids if params.end_id is None else self._known([params.end_id])
         if grammar:  # Its masks end an output with one of the model's own.
             end_ids |= self._eos_ids
+        if reply:
+            end_ids |= reply.stop_ids
         longest = self._limits.max_seq_len
         return Sampling(
             max_len=min(prompt_len + (params.max_tokens or longest), longest),

@@ -6,6 +6,7 @@ from os import PathLike
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.scheduler.params import SamplingParams as SamplingParams
+from llmctl.runtime.text.message import AssistantMessage
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class CompletionOutput:
     """The sum of the tokens' log-probabilities. Known with `logprobs`, `best_of` or beams."""
     text_ends: list[int] = field(default_factory=list, repr=False, compare=False)
     """How long the text was after each token."""
+    message: AssistantMessage | None = None
+    """For a chat: the text taken apart into reasoning, content and tool calls."""
 
     @property
     def length(self) -> int:

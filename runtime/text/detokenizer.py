@@ -51,6 +51,11 @@ class Detokenizer:
             self._num_joined = len(self._pieces)
         return self._text
 
+    @property
+    def length(self) -> int:
+        """Of the text together with what is held back."""
+        return self._length + len(self._held)
+
     def push(self, token_id: int) -> bool:
         """Take the next token. True once a stop string has been met."""
         if self.stop_string:
@@ -67,10 +72,10 @@ class Detokenizer:
         """The sequence has ended: add what was held back."""
         if not self.stop_string:
             self._add(self._window.flush())
-            self._release(self._length + len(self._held))
+            self._release(self.length)
 
     def _add(self, new: str) -> None:
-        start = self._length + len(self._held)
+        start = self.length
         self._held += new
         if self._scanners and (self._candidates() or not self._stops.first_characters.isdisjoint(new)):
             # By character, so that the stop string that ends first wins however the text was tokenized.
@@ -80,7 +85,7 @@ class Detokenizer:
         self._release(min(self._candidates(), default=start + len(new)))
 
     def _add_skipped(self, spelling: str) -> None:
-        end = self._length + len(self._held)
+        end = self.length
         if not any(self._stop_at([self._scanners[0].feed(character, end)], end) for character in spelling):
             self._release(min(self._candidates(), default=end))
 

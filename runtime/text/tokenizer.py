@@ -7,6 +7,7 @@ asked once for each tokenizer, and what it built is kept under `LLMCTL_HOME`.
 import functools
 import inspect
 import json
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
@@ -93,6 +94,24 @@ class Tokenizer:
     def size(self) -> int:
         return self._python_size or self._backend.get_vocab_size()
 
+    @functools.cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """The added tokens that are special or in angle brackets. To llguidance, they are no text."""
+        if self._is_python:
+            return dict(zip(self._backend.all_special_tokens, self._backend.all_special_ids, strict=False))
+        added = self._backend.get_added_tokens_decoder().items()
+        return {each.content: n for n, each in added if each.special or re.fullmatch("<.*>", each.content)}
+
+    def template_for(self, options: Mapping[str, Any]) -> str:
+        """The chat template that checked options choose. mistral-common has none, so its tokens stand in."""
+        from llmctl.runtime.text.chat import choose_template
+
+        if self._is_mistral_common:
+            return " ".join(["tool_calls", *self.control_tokens])
+        return choose_template(
+            self._templates, options["chat_template"], has_tools=options["tools"] is not None
+        )
+
     def to_json(self) -> str:
         return self._backend.to_str()
 
@@ -127,15 +146,24 @@ class Tokenizer:
         prompt = self.format_chat(messages, options)
         return self.encode(prompt, add_special_tokens=False) if isinstance(prompt, str) else prompt
 
-    def format_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str | list[int]:
-        """`chat`'s text, to encode with no added special tokens; or its ids, if no text stands for them."""
+    def format_chat(
+        self,
+        messages: Sequence[Message],
+        options: Mapping[str, Any],
+        fit: Callable[[str, Any], Any] | None = None,
+    ) -> str | list[int]:
+        """`chat`'s text, to encode with no added special tokens; or its ids, if no text stands for them.
+
+        `fit` gets the template and the checked messages, and returns those to render.
+        """
         from llmctl.runtime.text import chat
 
         turns = checked_messages(messages)
         options = checked_options(
             {key: value for key, value in options.items() if key not in _RESULT_OPTIONS}
         )
-        asked = options.pop("chat_template")
+        template, asked = self.template_for(options), options.pop("chat_template")
+        turns = fit(template, turns) if fit else turns
         if self._is_mistral_common:
             if asked or options.pop("documents"):
                 raise InputError(
@@ -143,7 +171,6 @@ class Tokenizer:
                     "leave them out, or uninstall mistral-common"
                 )
             return self._chat_by_transformers(turns, options)
-        template = chat.choose_template(self._templates, asked, has_tools=options["tools"] is not None)
         variables = {**self._special_tokens, **options}
         turns = chat.fit_content_parts(template, turns, variables)
         if self._is_python or any(options.get(name) for name in _ENCODING_OPTIONS):
