@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from llmctl.cli.options import JsonOption
+from llmctl.recipes.errors import LlmctlError
 from llmctl.runtime.host.terminal import printable
 
 
@@ -20,16 +21,36 @@ def inspect(
     _show(describe_engine(folder), as_json)
 
 
-def doctor(as_json: JsonOption = False) -> None:
+SelfTestOption = Annotated[
+    bool, typer.Option("--self-test", help="Also run every kernel and both back ends against references.")
+]
+
+
+def doctor(as_json: JsonOption = False, self_test: SelfTestOption = False) -> None:
     """Show this machine's GPU and libraries, and what will work here."""
     from llmctl.runtime.engine.diagnosis import describe_machine
 
-    report = describe_machine()
+    report, results = describe_machine(), []
+    if self_test:
+        from llmctl.api.self_test import run
+
+        results = run.self_test()
+    if as_json and results:
+        report["self_test"] = [result._asdict() for result in results]
     if not as_json:
         report["works"] = {
             task: "yes" if it["ok"] else f"no: {it['reason']}" for task, it in report["works"].items()
         }
     _show(report, as_json)
+    if results and not as_json:
+        rows = [("check", "outcome", "detail"), ("---",) * 3, *results]
+        print(
+            "",
+            *(printable(f"| {' | '.join(' '.join(cell.split()) for cell in row)} |") for row in rows),
+            sep="\n",
+        )
+    if failed := [result.check for result in results if result.outcome == "FAILED"]:
+        raise LlmctlError(f"the self-test failed: {', '.join(failed)}; please report it with this output")
 
 
 def _show(report: dict[str, Any], as_json: bool) -> None:

@@ -142,6 +142,6 @@ def grouped_gemm(
         *out, *x, weight, weights.scales, weights.block_scales,
         weights.input_scales, weights.exponents, groups, weights.bias, counts, members, tokens,
         experts, triton.next_power_of_2(experts), top_k, width, depth, parts == 2, *activation,
-        tiles.rows, tiles.columns, tiles.step, swap, tma, device.type == "cuda", span_groups,
+        tiles.rows, tiles.columns, tiles.step, swap, tma, x.values.is_cuda, span_groups,
         num_warps=tiles.warps, num_stages=tiles.stages, **chained(device),
     )  # fmt: skip
