@@ -7,9 +7,6 @@ from typing import NamedTuple, Self
 
 from llmctl.runtime.checkpoint.cache_specs import CacheSpec
 
-PLUGIN = "plugin"
-"""Stands for a plugin's call among a block's `stages`."""
-
 
 class Projection(NamedTuple):
     name: str
@@ -95,11 +92,6 @@ class BlockSpec(ABC):
         """A generous bound on the values that it holds at once for one token."""
         return 2 * max((gemm.depth + sum(gemm.widths.values()) for gemm in self.gemms.values()), default=0)
 
-    @property
-    def stages(self) -> tuple[str, ...]:
-        """Its GEMMs' keys and `PLUGIN`, as they run. The builder counts its plans from them."""
-        return tuple(self.gemms)
-
 
 class MixerSpec(BlockSpec):
     """A block through which tokens see earlier ones."""
@@ -118,11 +110,6 @@ class MixerSpec(BlockSpec):
     def flops_per_token(self) -> int:
         """The arithmetic besides its GEMMs that does not grow with the context."""
         return 0
-
-    @property
-    def stages(self) -> tuple[str, ...]:
-        keys = tuple(self.gemms)
-        return *keys[:-1], PLUGIN, *keys[-1:]
 
 
 class BranchSpec(NamedTuple):

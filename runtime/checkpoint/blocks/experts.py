@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.checkpoint.blocks.base import PLUGIN, BlockSpec, Gemm
+from llmctl.runtime.checkpoint.blocks.base import BlockSpec, Gemm
 from llmctl.runtime.checkpoint.blocks.mlp import is_gelu
 from llmctl.runtime.checkpoint.keys import Config, size
 
@@ -56,10 +56,6 @@ class ExpertsSpec(BlockSpec):
     def gemms(self) -> dict[str, Gemm]:
         """The router and the experts all run inside the plugin."""
         return {}
-
-    @property
-    def stages(self) -> tuple[str, ...]:
-        return (PLUGIN,)
 
     def module_in(self, layer: int) -> str:
         """The full name of the module that holds the router and the experts."""

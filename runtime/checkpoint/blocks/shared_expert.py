@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from llmctl.runtime.checkpoint.blocks.base import PLUGIN, BlockSpec, Gemm, Projection
+from llmctl.runtime.checkpoint.blocks.base import BlockSpec, Gemm, Projection
 from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.blocks.mlp import MlpSpec
 
@@ -23,10 +23,6 @@ class SharedExpertSpec(ExpertsSpec):
     def gemms(self) -> dict[str, Gemm]:
         gate = Gemm(self.hidden_size, (Projection("mlp.shared_expert_gate", 1),), adaptable=False)
         return {"shared_gate": gate, **self.shared.gemms}
-
-    @property
-    def stages(self) -> tuple[str, ...]:
-        return *self.gemms, *super().stages, PLUGIN
 
     def owns(self, name: str) -> bool:
         return BlockSpec.owns(self, name) or super().owns(name)

@@ -11,7 +11,6 @@ import torch
 from llmctl import load_recipe, quant
 from llmctl.bench.baseline import load_model
 from llmctl.builder import build_engine
-from llmctl.builder.plan_count import count_plans
 from llmctl.quant.modelopt_steps import simulation
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.artifact.program import Program
@@ -158,13 +157,12 @@ def test_adapters_on_every_dense_projection_match_peft(kind, models, tmp_path):
 def test_segments_give_the_torch_back_ends_logits(name, models, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     stand_in, setup = pytest.importorskip("tests.tensorrt_stand_in"), setup_for(models(name))
-    backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=True)
+    backend, _ = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, pad=True)
     logits, expected = backend.forward(prompt_state(setup, PROMPTS)), logits_of(models(name))
     errors = (logits - expected).norm(dim=1) / expected.norm(dim=1)
     # A value half way between two FP8 numbers may go to either, which moves the rest of its sequence.
     assert errors.quantile(0.2) < 1e-5
     assert errors.max() < (0.2 if "fp8" in name else 1e-5)
-    assert len(library.models) == count_plans(setup.checkpoint, RTX, lora=False)
 
 
 @pytest.mark.parametrize(("name", "lora"), [("dense", True), ("moe fp8", False)])
@@ -174,7 +172,7 @@ def test_tensorrt_compiles_the_segments(name, lora, models, tmp_path):
     program = Program.read(build_engine(recipe, models(name), tmp_path / "engine").folder)
     assert [getattr(step, "plugin", None) for step in program.steps].count("gated_delta_net") == 2
     plans = list(tmp_path.glob("engine/plans/*.plan"))
-    assert len(plans) == count_plans(Checkpoint.open(models(name)), RTX, lora=lora)
+    assert len(plans) == len(program.plans)
 
 
 @torch.no_grad()

@@ -7,16 +7,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from llmctl.builder.plan_count import count_plans
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint.blocks.attention import AttentionSpec
-from llmctl.runtime.checkpoint.blocks.base import PLUGIN, BlockSpec, Gemm, LayerSpec, Projection
+from llmctl.runtime.checkpoint.blocks.base import BlockSpec, Gemm, LayerSpec, Projection
 from llmctl.runtime.checkpoint.blocks.mlp import MlpSpec
 from llmctl.runtime.checkpoint.families import FAMILIES
 from llmctl.runtime.checkpoint.families.base import Family
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.batch import prompt_state
-from llmctl.runtime.host.machine import RTX
 from llmctl.runtime.lora.adapter import Adapter, projections
 from llmctl.runtime.lora.pool import AdapterPool, rank_bytes
 from llmctl.runtime.models.blocks import BLOCKS
@@ -48,10 +46,6 @@ class SwitchSpec(BlockSpec):
     @property
     def tensors(self):
         return {"mlp.gain": (self.inner,)}
-
-    @property
-    def stages(self):
-        return "switch", "both", PLUGIN, "down"
 
     def split_problem(self, ranks):
         return "does not divide the switch" if self.inner % ranks else None
@@ -160,12 +154,11 @@ def adapted_state(setup, model):
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("segments", [False, True])
 def test_it_gives_the_logits_of_its_torch_module(toy, lora, segments, tmp_path, monkeypatch):
-    (folder, model), setup = toy, setup_for(toy[0])
+    model, setup = toy[1], setup_for(toy[0])
     if segments:
         pytest.importorskip("tensorrt_rtx")
         stand_in = pytest.importorskip("tests.tensorrt_stand_in")
-        backend, library = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, lora=lora)
-        assert len(library.models) == count_plans(Checkpoint.open(folder), RTX, lora=lora)
+        backend, _ = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, lora=lora)
     else:
         backend = TorchBackend(setup)
     state = adapted_state(setup, model) if lora else prompt_state(setup, PROMPTS)
