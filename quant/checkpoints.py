@@ -119,7 +119,7 @@ def _file_versions(folder: Path) -> dict[Path, tuple[int, int]]:
 
 def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:
     """Random weights are in ModelOpt's format, also for another program's checkpoint, unless it is MXFP4."""
-    (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0}))
+    (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0, "unequal_scales": True}))
     found = Checkpoint.open(source)
     declared: dict[str, Any]
     if wanted:

@@ -29,6 +29,14 @@ class HalfScales(SegmentOps):
         return self.give(x, width, FP8)
 
 
+class BakedScales(SegmentOps):
+    """Each GEMM's own scales in its Q/DQ. That saves a pass over qkv, but no two layers share kernels."""
+
+    def gemm(self, x: str, linear: Linear) -> str:
+        weight = self.dequantize(self.graph.weight(linear.weight), linear.weight_scale)
+        return self.graph.node("Gemm", self.dequantize(x, linear.input_scale), weight, transB=1)
+
+
 class Float32Gemms(SegmentOps):
     """The cast after the GEMM, not before it."""
 
@@ -92,6 +100,7 @@ VARIANTS = {
     ),
     "fixed-shapes": Variant(profiles=tuple(Range(size, size, size) for size in SIZES)),
     "built-for-sm89": Variant(target="sm89"),
+    "baked-scales": Variant(BakedScales),
     "bf16-scales": Variant(HalfScales),
     "float32-gemms": Variant(Float32Gemms),
     "input-major-weights": Variant(InputMajorWeights),

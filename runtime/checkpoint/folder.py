@@ -65,11 +65,13 @@ class Checkpoint:
     """How quantized projections are stored."""
     rescaling: bytes | None = field(default=None, repr=False)
     """AWQ's factors for adapters. Read now, since adapters arrive later, when the file may be another."""
+    unequal_scales: bool = False
+    """Whether random weights' scales differ from each other, as calibrated ones do. Not in format 1."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         config = ModelConfig.from_folder(folder)
-        seed = read_json(folder / RANDOM_WEIGHTS, required=False).get("seed")
+        seed = (random := read_json(folder / RANDOM_WEIGHTS, required=False)).get("seed")
         storage, kv_cache = declared_formats(folder, random=seed is not None)
         storage = storage and storage.renamed(config.own_name)
         if storage and (problem := _format_problem(config, storage, random=seed is not None)):
@@ -82,6 +84,7 @@ class Checkpoint:
             seed,
             storage=storage,
             rescaling=read_rescaling(folder),
+            unequal_scales=bool(random.get("unequal_scales")),
         )
 
     @property

@@ -1,5 +1,6 @@
 """The FP8 weight types: with one scale, and with a scale for each output."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -35,9 +36,21 @@ class Fp8Linear(Linear):
         return matmul(widen(x), widen(self.weight)).mul_(self.scale)
 
     def onnx(self, ops: OnnxOps, x: str) -> str:
-        weight = ops.matrix(self.weight)
-        x = self.activations.onnx(ops, x, self.weight.shape[1])
-        return ops.graph.node("Gemm", x, ops.dequantize(weight, self.weight_scale), transB=1)
+        """TensorRT-RTX bakes a GEMM's scale into its kernel, and would compile one for each layer.
+
+        So the GEMM gets a scale that layers share, and the kernel that follows it multiplies by the rest.
+        """
+        graph, (inner, outer) = (
+            ops.graph,
+            (_shared(it, ops.dtype) for it in (self.input_scale, self.weight_scale)),
+        )
+        y = graph.node(
+            "Gemm", ops.dequantize(x, inner), ops.dequantize(ops.matrix(self.weight), outer), transB=1
+        )
+        y = graph.node(
+            "Mul", graph.cast(y, ops.dtype, torch.float32), graph.scalar(self.scale / inner / outer)
+        )
+        return graph.cast(y, torch.float32, ops.dtype)
 
     def for_cpu(self) -> Self:
         """A CPU has no FP8 arithmetic, so it holds the same values in float32."""
@@ -72,3 +85,8 @@ class ChannelLinear(Fp8Linear):
         x = ops.dequantize(x, self.input_scale or 1 / FP8_MAX)
         y = graph.node("Gemm", x, graph.cast(weight, torch.float32, ops.dtype), transB=1)
         return y if peaks is None else onnx_times_peaks(ops, y, peaks)
+
+
+def _shared(scale: float | None, dtype: torch.dtype) -> float:
+    """Float16 lacks the range for unscaled sums, and takes the next power of 16 below."""
+    return 16.0 ** math.floor(math.log(scale, 16)) if scale and dtype == torch.float16 else 1.0

@@ -126,6 +126,7 @@ class RandomTensors:
 
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
         self._storage, self._tied = checkpoint.storage, checkpoint.config.tied_embeddings
+        self._spread = 0.2 * checkpoint.unequal_scales
         draws = torch.randn(self.POOL, generator=torch.Generator().manual_seed(seed)) * self.STD
         self._pools = {algo: self._encoded(draws, algo).to(device) for algo in {"none", *checkpoint.algos}}
 
@@ -174,7 +175,8 @@ class RandomTensors:
     def scale(self, name: str) -> float:
         if name.endswith("weight_scale_2"):
             return self.NVFP4_SCALE
-        return self.WEIGHT_SCALE if name.endswith("weight_scale") else self.ACTIVATION_SCALE
+        usual = self.WEIGHT_SCALE if name.endswith("weight_scale") else self.ACTIVATION_SCALE
+        return usual * (1 + self._spread * (zlib.crc32(name.encode()) / 2**31 - 1))
 
     def kept_open(self) -> AbstractContextManager[None]:
         return nullcontext()

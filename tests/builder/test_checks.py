@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from llmctl.runtime.backends.tensorrt.plans import Plans
+from llmctl.runtime.backends.tensorrt.warm_up import Distance
 from tests.engine_cases import setup_for, tiny_checkpoint, tiny_int4
 from tests.expert_models import tiny_experts, tiny_mxfp4
 from tests.format_cases import tiny_awq, tiny_compressed
@@ -56,7 +57,8 @@ def test_32_doubled_scales_are_caught_in_the_plan_that_holds_them(tmp_path, monk
 def test_correct_plans_stay_well_within_tight_bounds(make, dtype, options, tmp_path, monkeypatch):
     setup = setup_for(make(tmp_path / "model"), dtype)
     graphs, steps, checks = stand_in.checked_segments(setup, **options)
-    assert stand_in.farthest(setup, tmp_path, monkeypatch, graphs, steps, checks).share_of_tolerance < 0.7
+    found = stand_in.farthest(setup, tmp_path, monkeypatch, graphs, steps, checks)
+    assert found.share_of_tolerance < 0.7, found
     assert max(checks.tolerances.values()) < 0.12
 
 
@@ -73,3 +75,7 @@ def test_a_fault_in_one_tile_of_one_size_is_found(fault, checkpoints, tmp_path, 
     found = stand_in.farthest(setup, tmp_path, monkeypatch, *stand_in.checked_segments(setup))
     assert not found.passes
     assert str(found).startswith("segment_001.plan at 128 rows")
+
+
+def test_an_exact_plan_can_be_described():
+    assert "is 0.0% from its reference, where up to 1.0%" in str(Distance("a.plan", 1, 0.0, 0.01))

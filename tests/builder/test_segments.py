@@ -141,6 +141,18 @@ def test_a_second_start_compiles_no_kernels(plugins, kernels, checkpoints, tmp_p
     assert counts == [kernels, 0]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_layers_gemms_share_their_scales_and_so_their_kernels(dtype, tmp_path):
+    setup = setup_for(tiny_checkpoint(tmp_path, fp8=True, num_hidden_layers=6), dtype)
+    scales = {
+        graph.weights[node.input[1]].item()
+        for graph in stand_in.record_segments(setup)[0]
+        for node in graph.nodes
+        if node.op_type == "DequantizeLinear"
+    }
+    assert scales <= ({16.0**-power for power in range(4)} if dtype == torch.float16 else {1.0})
+
+
 def test_the_stand_in_has_only_what_tensorrt_has():
     for name in ("IRuntimeCache", "IRuntimeConfig", "IExecutionContext", "ICudaEngine"):
         used = {member for member in vars(getattr(stand_in, name)) if not member.startswith("_")}

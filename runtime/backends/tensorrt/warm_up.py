@@ -28,21 +28,24 @@ ROWS_AT_ONCE = 256
 
 
 class Distance(NamedTuple):
-    """Of one output of one plan from its reference. The worst one sorts last."""
+    """Of one output of one plan from its reference."""
 
-    share_of_tolerance: float
-    error: float
     plan: str
     rows: int
+    error: float
+    tolerance: float
+
+    @property
+    def share_of_tolerance(self) -> float:
+        return self.error / self.tolerance
 
     @property
     def passes(self) -> bool:
-        return self.share_of_tolerance <= 1
+        return self.error <= self.tolerance
 
     def __str__(self) -> str:
-        allowed = f", where up to {self.error / self.share_of_tolerance:.1%} is rounding"
-        found = f"is {self.error:.1%} from its reference{allowed}" if 0 < self.error < torch.inf else None
-        return f"{self.plan} at {self.rows:,} rows {found or ('gives NaN' if self.error else 'is exact')}"
+        found = f"is {self.error:.1%} from its reference, where up to {self.tolerance:.1%} is rounding"
+        return f"{self.plan} at {self.rows:,} rows {found if self.error < torch.inf else 'gives NaN'}"
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class WarmUp:
                     self._run(step, rows, self._blank(rows))
                 advance(1)
         self.plans.save_kernels()
-        return max(distances, default=None)
+        return max(distances, key=lambda each: each.share_of_tolerance, default=None)
 
     def _runs(self, *, every_size: bool) -> list[tuple[RunPlan, int]]:
         """A plan with no GEMM has one set of kernels, so only a check needs it at several sizes."""
@@ -105,6 +108,4 @@ class WarmUp:
             name: torch.cat(parts).unfold(0, count, 1).mean(1).nan_to_num(torch.inf, torch.inf).max().item()
             for name, parts in errors.items()
         }
-        return [
-            Distance(error / checks.tolerances[name], error, step.plan, rows) for name, error in worst.items()
-        ]
+        return [Distance(step.plan, rows, error, checks.tolerances[name]) for name, error in worst.items()]
