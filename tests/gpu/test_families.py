@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from llmctl.bench.baseline import load_model
+from llmctl.quant.memory import release_memory
 from llmctl.recipes.loader import SHIPPED
 from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
@@ -107,6 +108,17 @@ def with_small_keys(tensors, name, *rest, read=RandomTensors.read):
     return tensor / 16 if name.endswith("k_norm.weight") else tensor
 
 
+def peers_scores(folder, dtype, requests):
+    """One copy of the model at a time, so that tests can share a GPU."""
+    model = load_model(Checkpoint.open(folder), dtype, GPU)
+    model.set_experts_implementation("eager")
+    model.lm_head.register_forward_hook(lambda _, inputs, logits: logits.float())
+    scores = torch.cat([scores_of(model, request) for request in requests])
+    del model
+    release_memory()
+    return scores
+
+
 @pytest.mark.parametrize("shape", ["gpt-oss-20b", "gemma-4-31b", "gemma-4-26b-a4b"])
 def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(shape, tmp_path, monkeypatch):
     """A layer of each kind may be as far from the peer as bfloat16, or for Gemma FP8, moves the peer."""
@@ -117,24 +129,22 @@ def test_the_timed_path_agrees_with_transformers_and_compiles_nothing(shape, tmp
     if fp8:
         (tmp_path / QUANT_CONFIG).write_text('{"quantization": {"quant_algo": "FP8"}}')
         monkeypatch.setattr(RandomTensors, "read", with_small_keys)
-    model, coarse = (load_model(Checkpoint.open(tmp_path), dtype, GPU) for dtype in (torch.float32, BF16))
-    for each in (model, coarse):
-        each.set_experts_implementation("eager")
-    coarse.lm_head.register_forward_hook(lambda _, inputs, logits: logits.float())
     build = {"max_batch_size": 64, "max_num_tokens": 4096, "max_seq_len": 2048}
-    runtime = {"kv_cache_config": {"max_tokens": 32768}}
+    runtime, requests = {"kv_cache_config": {"max_tokens": 32768}}, []
     with closing(start(tmp_path, build=build, runtime=runtime)) as executor:
         compiled = watch_compiler(monkeypatch)
-        for batch, longest in [(1, 1200), (60, 300)]:
+        for batch, longest, count in [(1, 1200, 640), (60, 300, 160)]:
             prompts = random_prompts([longest - at * 7 % longest for at in range(batch)], VOCAB, batch)
-            requests = generate(executor, prompts, max_tokens=160, temperature=1e3, seed=0, logprobs=True)[:2]
-            got = torch.tensor([request.outputs[0].logprobs for request in requests])
-            expected = torch.stack([scores_of(model, request) for request in requests])
-            with monkeypatch.context() as patch:
-                patch.setattr(F, "linear", rounding_to_fp8 if fp8 else F.linear)
-                rounded = torch.stack([scores_of(coarse, request) for request in requests])
-            # Medians, since a token that goes to another expert is far off on either side.
-            error, noise = ((each - expected).abs().median().item() for each in (got, rounded))
-            print(f"batch {batch}: scores spread {expected.std():.3f}, off by {error:.3f}, peer {noise:.3f}")
-            assert error < 1.4 * noise < 0.3 * expected.std()
+            requests += generate(executor, prompts, max_tokens=count, temperature=1e3, seed=0, logprobs=True)[
+                :4
+            ]
         assert compiled == []
+    got = torch.tensor([score for request in requests for score in request.outputs[0].logprobs])
+    expected = peers_scores(tmp_path, torch.float32, requests)
+    monkeypatch.setattr(F, "linear", rounding_to_fp8 if fp8 else F.linear)
+    rounded = peers_scores(tmp_path, BF16, requests)
+    for name, rows in (("alone", slice(640)), ("batched", slice(640, None))):
+        # Medians, since a token that goes to another expert is far off on either side.
+        error, noise = ((each - expected)[rows].abs().median().item() for each in (got, rounded))
+        print(f"{name}: scores spread {expected.std():.3f}, off by {error:.3f}, the peer by {noise:.3f}")
+        assert error < 1.4 * noise < 0.3 * expected.std()
