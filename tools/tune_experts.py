@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import product
+from itertools import product, starmap
 from typing import Any
 
 import torch
@@ -52,14 +52,14 @@ SETTINGS = {
     2**31: [(128, 128, 128, 8, 4), (128, 128, 128, 8, 3), (128, 64, 128, 8, 3), (64, 128, 128, 4, 3),
             (128, 64, 128, 4, 3), (128, 256, 128, 8, 4)],
 }  # fmt: skip
-GEMVS = [
-    None,
-    *product(
-        [GemvTiles(4, 4), GemvTiles(8, 4), GemvTiles(16, 4)],
-        [GemvTiles(4, 8), GemvTiles(8, 8), GemvTiles(8, 16), GemvTiles(16, 16)],
-    ),
-]
-"""For one token and weights in blocks. None is the grouped GEMM."""
+GEMVS = {
+    encoding: [None, *product(*(starmap(GemvTiles, tiles) for tiles in (gate_up, down)))]
+    for encoding, gate_up, down in (
+        (Encoding.FP8_BLOCKS, [(4, 4), (8, 4), (16, 4)], [(4, 8), (8, 8), (8, 16), (16, 16)]),
+        (Encoding.MXFP4, [(16, 4), (32, 4), (32, 8)], [(16, 8), (16, 16), (16, 32)]),
+    )
+}
+"""For one token. None is the grouped GEMM."""
 FIELDS = ("gemvs", "gate_up", "down")
 Job = tuple[str, int, str, Any]
 
@@ -84,8 +84,9 @@ def candidates(case: str, tokens: int, gemm: str) -> Iterator[Any]:
     shape, encoding = SHAPES[case.partition(":")[0]], Encoding[case.partition(":")[2]]
     load = tokens * shape.top_k / shape.experts
     blocks, packed = encoding == Encoding.FP8_BLOCKS, encoding == Encoding.MXFP4
-    if gemm == "gemvs" or (blocks and tokens == 1):
-        yield from GEMVS if gemm == "gemvs" and blocks and tokens == 1 else []
+    gemvs = GEMVS.get(encoding, []) if tokens == 1 else []
+    if gemm == "gemvs" or gemvs:
+        yield from gemvs if gemm == "gemvs" else []
         return
     for rows, columns, step, warps, stages in next(each for most, each in SETTINGS.items() if load <= most):
         if (columns > 128 and (blocks or gemm == "gate_up")) or (packed and step > 128):

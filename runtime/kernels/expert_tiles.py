@@ -89,6 +89,8 @@ GEMV_TIERS = {
     4096: (GemvTiles(8, 8), GemvTiles(4, 8)),
     8192: (GemvTiles(8, 16), None),
 }
+# Of gate and up, whose columns count together, and of down. MXFP4's widths are multiples of 32.
+MXFP4_GEMVS = GemvTiles(32, 4), GemvTiles(16, 16)
 ROUTER_TIERS = {512: RouterTiles(16, 32, 16, 3, 4), 2**31: RouterTiles(64, 64, 2, 3, 16)}
 
 
@@ -98,7 +100,9 @@ def expert_tiles(
     rows = tokens * top_k / len(weights.weight)
     router = next(tiles for most, tiles in ROUTER_TIERS.items() if tokens <= most)
     gemvs = None
-    if tokens == 1 and weights.bias is None:
+    if tokens == 1 and weights.encoding == Encoding.MXFP4:
+        gemvs = MXFP4_GEMVS if dtype != torch.float32 and MXFP4_GEMVS[1].warps % top_k == 0 else None
+    elif tokens == 1 and weights.bias is None:
         first, second = gemv_tiles(weights), gemv_tiles(down, top_k)
         gemvs = (first, second) if first and second else None
     if is_hopper(weights.weight.device) and dtype != torch.float32:

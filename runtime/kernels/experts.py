@@ -6,8 +6,9 @@ from llmctl.runtime.kernels.block_gemv import gated_gemv, gemv
 from llmctl.runtime.kernels.expert_tiles import ExpertTiles, expert_tiles
 from llmctl.runtime.kernels.group_scales import new_groups, quantize_groups
 from llmctl.runtime.kernels.grouped_gemm import Activation, Rows, grouped_gemm
+from llmctl.runtime.kernels.mxfp4_gemv import mxfp4_gemv
 from llmctl.runtime.kernels.routing import Router, route, weighted_sum
-from llmctl.runtime.weights.experts import ExpertWeights
+from llmctl.runtime.weights.experts import Encoding, ExpertWeights
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_groups import GROUP
 
@@ -27,6 +28,11 @@ def experts(
     """
     rows, width = len(x) * router.top_k, gate_up.weight.shape[2]
     tiles = tiles or expert_tiles(len(x), router.top_k, gate_up, down, x.dtype)
+    if tiles.gemvs and gate_up.encoding == Encoding.MXFP4:
+        routes, activated = route(x, router, None, tiles.router)[0], x.new_empty((rows, width))
+        mxfp4_gemv(activated, x, gate_up, routes, tiles.gemvs[0], activation)
+        mxfp4_gemv(out, activated, down, routes, tiles.gemvs[1])
+        return
     if tiles.gemvs and activation == Activation():
         routes = route(x, router, None, tiles.router)[0]
         gemv(out, gated_gemv(x, gate_up, routes, tiles.gemvs[0]), down, routes, tiles.gemvs[1])

@@ -33,6 +33,13 @@ class Activation(NamedTuple):
 
 
 @triton.jit
+def activate(gate, up, GELU: tl.constexpr, LIMIT: tl.constexpr):
+    if LIMIT > 0:  # `g * sigmoid(1.702 * g)` is `silu(1.702 * g) / 1.702`.
+        gate, up = tl.minimum(gate, LIMIT) * 1.702, (tl.clamp(up, -LIMIT, LIMIT) + 1.0) * (1 / 1.702)
+    return gated(gate, up, GELU)
+
+
+@triton.jit
 def find_tile(counts, EXPERTS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, ACROSS: tl.constexpr):
     """This program's expert, its number of rows, the rows before them, and the program's index within it."""
     experts = tl.arange(0, LANES)
@@ -98,9 +105,7 @@ def grouped_gemm_kernel(
     result = finish(first, scales, input_scales, bias, expert, matrix * WIDTH + columns)
     if GATED:
         up = finish(second, scales, input_scales, bias, expert, (matrix + 1) * WIDTH + columns)
-        if LIMIT > 0:  # `g * sigmoid(1.702 * g)` is `silu(1.702 * g) / 1.702`.
-            result, up = tl.minimum(result, LIMIT) * 1.702, (tl.clamp(up, -LIMIT, LIMIT) + 1.0) * (1 / 1.702)
-        result = gated(result, up, GELU)
+        result = activate(result, up, GELU, LIMIT)
     inside = live[:, None] & (outputs[None, :] < WIDTH)
     if out_scales is None:
         rounded = result.to(out.dtype.element_ty)

@@ -7,8 +7,9 @@ import torch
 
 pytest.importorskip("triton")
 
+from llmctl.runtime.kernels import expert_tiles
 from llmctl.runtime.kernels import experts as launcher
-from llmctl.runtime.kernels.expert_tiles import ExpertTiles, GemmTiles, RouterTiles
+from llmctl.runtime.kernels.expert_tiles import ExpertTiles, GemmTiles, GemvTiles, RouterTiles
 from llmctl.runtime.kernels.gemms.blocks import BlockGemm
 from llmctl.runtime.kernels.routing import Router, route
 from llmctl.runtime.weights.block_linear import BlockLinear
@@ -51,6 +52,12 @@ def test_each_encoding_with_sizes_that_fill_no_tile(encoding, tokens, dtype, lim
         RAGGED._replace(limit=limit), encoding, dtype, DEVICE, renormalize=tokens > 1
     )
     assert error_of(plugin, state, routed_tokens(tokens, plugin, state)) < tolerance(encoding, dtype)
+
+
+def test_one_token_in_mxfp4_with_biases_and_more_spans_than_slices(monkeypatch):
+    monkeypatch.setattr(expert_tiles, "MXFP4_GEMVS", (GemvTiles(64, 1), GemvTiles(32, 4)))
+    plugin, state = experts_case(Shape(160, 160, 5, 4, 1.5), Encoding.MXFP4, F16, DEVICE)
+    assert error_of(plugin, state, routed_tokens(1, plugin, state)) < 1e-3
 
 
 def test_gelu_and_scaled_gates():
