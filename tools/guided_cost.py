@@ -30,7 +30,7 @@ from llmctl.runtime.text.grammar_trial import Vocabulary, start_matcher
 from llmctl.runtime.text.guided import serialize
 from llmctl.runtime.text.tokenizer import Tokenizer
 
-BATCH, PROMPT, LENGTH, REPEATS = 64, 128, 200, 3
+BATCH, PROMPT, LENGTH, REPEATS = 64, 128, 200, 2
 VOCAB, NUM_SPECIAL = 128_256, 256
 PIECE = r"[^\r\nA-Za-z0-9]?[A-Za-z]+|[0-9]{1,3}| ?[^\sA-Za-z0-9]+[\r\n]*|\s*[\r\n]+|\s+"
 STRINGS: dict[str, dict[str, Any]] = {"free strings": {}, "bounded strings": {"maxLength": 60}}
@@ -114,6 +114,7 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str) -> None:
         recipe_name, overrides=[f"runtime.max_batch_size={BATCH}", "runtime.max_seq_len=512"]
     )
     client = pipeline.engine_for(recipe).start(recipe, tokenizer=tokenizer)
+    client.executor.guidance.prepare()
 
     def tokens_per_second(string: dict[str, Any] | None, seed: int) -> float:
         prompts = np.random.default_rng(seed).integers(1000, 30000, (BATCH, PROMPT)).tolist()

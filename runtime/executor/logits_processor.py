@@ -77,7 +77,11 @@ class LogitsProcessor:
 
     def _to_device(self, values: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(values)
-        return tensor.pin_memory().to(self._device, non_blocking=True) if self._pinned else tensor
+        if not self._pinned:
+            return tensor
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        np.copyto(host.numpy(), values)  # For masks, PyTorch would wake threads that then spin on every core.
+        return host.to(self._device, non_blocking=True)
 
     def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._pinned)

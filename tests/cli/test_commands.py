@@ -108,6 +108,7 @@ def test_each_sampling_parameter_has_a_flag():
         "include_stop_str_in_output",
         "truncate_prompt_tokens",
     }
+    fields = fields - {"guided_decoding"} | {"json_schema", "regex"}
     assert fields - set(inspect.signature(run.run).parameters) == only_in_records
 
 

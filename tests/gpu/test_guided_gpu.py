@@ -27,12 +27,12 @@ def test_guided_tokens_are_those_of_the_cpu(tmp_path):
     pytest.importorskip("llguidance")
     folder, found = save_guided_model(tmp_path), []
     drafts = {"speculative_config": {"decoding_type": "NGram"}}
-    for device, runtime in (("cpu", {}), ("cuda", {}), ("cuda", drafts)):
+    for device, runtime in ((torch.device("cpu"), {}), (None, {}), (None, drafts)):
         keys = {"dtype": "float32", "build": {"max_batch_size": 4, "max_num_tokens": 64}, "runtime": runtime}
-        executor = start(folder, device=torch.device(device, 0 if device == "cuda" else None), **keys)
+        executor = start(folder, device=device, **keys)
         requests = [
             executor.submit([5, 6, 7], SamplingParams(guided_decoding=form, max_tokens=200 if form else 9))
-            for form in ({"json": PERSON}, None, {"regex": "(!#){9}[a-z]"})
+            for form in ({"json": PERSON, "disable_any_whitespace": True}, None, {"regex": "(!#){9}[a-z]"})
         ]
         drain(executor)
         executor.close()

@@ -1,7 +1,6 @@
 """How each family writes its reasoning and its tool calls. A model's chat template says which it uses."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,17 +99,17 @@ PLAIN_CALLS = CallFormat((), (), JsonObjects(True), bare="[")
 """For a call that is required of a model with no format of its own."""
 
 
-@functools.lru_cache(maxsize=8)
 def call_format(template: str) -> CallFormat | None:
     return next((each for each in CALLS.values() if all(sign in template for sign in each.signs)), None)
 
 
-@functools.lru_cache(maxsize=8)
-def thinking_format(template: str, control_tokens: frozenset[str]) -> Thinking | None:
+def thinking_format(template: str, control_tokens: Container[str]) -> Thinking | None:
     """Some templates leave reasoning to the system prompt. Then only the tokens show it."""
     for each in THINKING.values():
         sign = each.sign or each.closer
-        if sign in template or (not each.sign and {each.opener, each.closer} <= control_tokens):
+        if sign in template or (
+            not each.sign and each.opener in control_tokens and each.closer in control_tokens
+        ):
             return each
     return None
 

@@ -1,6 +1,5 @@
 """What is expected of the reply to one conversation, and the grammar that holds the model to it."""
 
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -50,7 +49,7 @@ class Reply:
         use = ToolUse.of(options["tools"] or (), tool_choice, parallel_tool_calls)
         template = tokenizer.template_for(options)
         thinking, calls = (
-            thinking_format(template, frozenset(tokenizer.control_tokens)),
+            thinking_format(template, tokenizer.control_tokens),
             call_format(template),
         )
         if not (calls or use.required):
@@ -122,7 +121,6 @@ class Reply:
         return first, f"({lark.text(calls.between + calls.openers[0])} {first})*"
 
 
-@functools.lru_cache(maxsize=8)
 def _markers(tokenizer: Tokenizer, thinking: Thinking | None, calls: CallFormat) -> Markers:
     texts = [*calls.openers, calls.closer, calls.stop, *calls.notation.markers]
     return Markers(tokenizer, texts + (list(vars(thinking).values()) if thinking else []))
