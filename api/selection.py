@@ -38,7 +38,7 @@ class Selection:
         With `to_build`, an engine is about to be built again, so that its plans and limits do not bind.
         """
         recipe, engine, model = self.recipe, self.engine, self.model
-        refuse_empty(recipe=recipe, model=model)
+        refuse_empty(recipe=recipe, model=model, revision=self.revision)
         if engine and (recipe or model):
             raise InputError(
                 f"--engine and {'--recipe' if recipe else '--model'} both say what to use; give one"

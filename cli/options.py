@@ -54,6 +54,10 @@ ModelOption = Annotated[
     str | None,
     typer.Option("--model", metavar="NAME_OR_DIR", help="A hub name or a folder.", rich_help_panel=PANEL),
 ]
+RevisionOption = Annotated[
+    str | None,
+    typer.Option(metavar="REF", help="A hub model's branch, tag or commit.", rich_help_panel=PANEL),
+]
 BackendOption = Annotated[
     str | None,
     typer.Option("--backend", metavar="NAME", help="auto, tensorrt or torch.", rich_help_panel=PANEL),
@@ -83,10 +87,7 @@ class RecipeChanges:
     """The flags that are laid over a recipe, however that is named."""
 
     model: ModelOption = None
-    revision: Annotated[
-        str | None,
-        typer.Option(metavar="REF", help="A hub model's branch, tag or commit.", rich_help_panel=PANEL),
-    ] = None
+    revision: RevisionOption = None
     backend: BackendOption = None
     overrides: SetOption = None
     extra_options: ExtraOptionsOption = None

@@ -23,6 +23,7 @@ OutputOption = Annotated[
 def quantize(
     recipe: options.RecipeOption = None,
     model: options.ModelOption = None,
+    revision: options.RevisionOption = None,
     overrides: options.SetOption = None,
     output: OutputOption = None,
     as_json: options.JsonOption = False,
@@ -30,7 +31,8 @@ def quantize(
     """Calibrate a model and write a quantized checkpoint. Prints its folder."""
     from llmctl.api import steps
 
-    result = steps.quantize(options.RecipeFlags(recipe, model=model, overrides=overrides).selection(), output)
+    source = options.RecipeFlags(recipe, model=model, revision=revision, overrides=overrides)
+    result = steps.quantize(source.selection(), output)
     print(json.dumps(result) if as_json else printable(result["checkpoint"]))
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from pydantic import ValidationError
@@ -87,6 +88,8 @@ def plain(value: Any) -> Any:
     """A Python argument as YAML would give it. A typed section counts for the keys that were set in it."""
     if isinstance(value, Section):
         return plain(value.given())
+    if isinstance(value, SimpleNamespace):
+        return plain(vars(value))
     if isinstance(value, Mapping):
         return {str(name): plain(item) for name, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)

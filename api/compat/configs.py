@@ -77,10 +77,12 @@ class QuantConfig(Options):
     """For `W4A16_AWQ`. Default: the largest of 128, 64 and 32 that divides the model's widths."""
     exclude_modules: list[str] | None = None
 
-    def __init__(self, *in_order: Any, **keys: Any) -> None:
+    def __init__(
+        self, quant_algo: str | None = None, kv_cache_quant_algo: str | None = None, **keys: Any
+    ) -> None:
         """The two algos may also be given without their names."""
-        names = ("quant_algo", "kv_cache_quant_algo")[: len(in_order)]
-        super().__init__(**dict(zip(names, in_order, strict=True)), **keys)
+        algos = {"quant_algo": quant_algo, "kv_cache_quant_algo": kv_cache_quant_algo}
+        super().__init__(**algos, **keys)
 
 
 class CalibConfig(Options):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, PrivateAttr, model_validator
+from pydantic import Field, PositiveInt, PrivateAttr, SerializeAsAny, model_validator
 
 from llmctl.api.compat import configs
 from llmctl.api.compat.keys import KEYWORDS
@@ -57,7 +57,7 @@ class LlmArgs(configs.PyTorchConfig):
     )
     scheduler_config: configs.SchedulerConfig = Field(default_factory=configs.SchedulerConfig)
     peft_cache_config: configs.PeftCacheConfig | None = None
-    speculative_config: SpeculativeConfig | None = None
+    speculative_config: SerializeAsAny[SpeculativeConfig] | None = None
     lora_config: configs.LoraConfig | None = None
     cuda_graph_config: configs.CudaGraphConfig | None = Field(default_factory=configs.CudaGraphConfig)
     pytorch_backend_config: configs.PyTorchConfig | None = None
@@ -110,11 +110,18 @@ class LlmArgs(configs.PyTorchConfig):
 
 
 class TorchLlmArgs(LlmArgs):
-    """The same keywords. `backend` chooses the back end, and not the class."""
+    """For the `torch` back end, unless `backend` says otherwise."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _on_torch(cls, values: Any) -> Any:
+        return (
+            values | {"backend": values.get("backend") or "pytorch"} if isinstance(values, dict) else values
+        )
 
 
 class TrtLlmArgs(LlmArgs):
-    """The same keywords. `backend` chooses the back end, and not the class."""
+    """With no `backend`, TensorRT runs wherever it can, and `torch` elsewhere."""
 
 
 def update_llm_args_with_extra_dict(
@@ -166,6 +173,11 @@ class RunningArgs(Recipe):
     def cuda_graph_batch_sizes(self) -> list[int]:
         return self.runtime.graph_batch_sizes(self._sizes["max_batch_size"])
 
+    @property
+    def cuda_graph_config(self) -> configs.CudaGraphConfig | None:
+        sizes, padding = self.cuda_graph_batch_sizes, self.runtime.cuda_graph_padding_enabled
+        return configs.CudaGraphConfig(batch_sizes=sizes, enable_padding=padding) if sizes else None
+
     def get_runtime_sizes(self) -> tuple[int, ...]:
         return self.max_beam_width, self.max_num_tokens, self.max_seq_len, self.max_batch_size
 
@@ -175,6 +187,8 @@ class RunningArgs(Recipe):
         for section in () if name.startswith("_") else (self.runtime, self.build):
             if name in type(section).model_fields:
                 return getattr(section, name)
+        if name in ("pipeline_parallel_size", "context_parallel_size"):
+            return 1
         return super().__getattr__(name)  # type: ignore[misc]
 
     def __eq__(self, other: object) -> bool:

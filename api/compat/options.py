@@ -4,7 +4,14 @@ import copy
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import BaseModel, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import (
+    BaseModel,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from llmctl.api.compat.rules import Table
 from llmctl.recipes.loader import plain
@@ -43,12 +50,9 @@ class Options(Section, metaclass=_StandsForItsSection):
         }
         return own | self.other_keys
 
-    def to_dict(self) -> dict[str, Any]:
-        others = {
-            name: vars(own) if isinstance(own, SimpleNamespace) else own
-            for name, own in self.other_keys.items()
-        }
-        return super().to_dict() | plain(others)
+    @model_serializer(mode="wrap")
+    def _with_other_keys(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return handler(self) | plain(self.other_keys if isinstance(self, Options) else {})
 
     def _complete(self) -> None:
         """Check the keys together, and `_derive` what follows from them."""
@@ -92,7 +96,13 @@ class Options(Section, metaclass=_StandsForItsSection):
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             return super().__setattr__(name, value)
-        return self.__setstate__(self.from_dict(self.given() | {name: value}).__getstate__())
+        state = self.from_dict(self.given() | {name: value}).__getstate__()
+        # The caller may hold one of the other values, and change it later.
+        kept = {key: own for key, own in vars(self).items() if key != name and own == state["__dict__"][key]}
+        return self.__setstate__({**state, "__dict__": state["__dict__"] | kept})
+
+    def __repr_args__(self) -> list[tuple[str | None, Any]]:
+        return [*super().__repr_args__(), *self.other_keys.items()]
 
     def __eq__(self, other: object) -> bool:
         if type(other) is self.SECTION:

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from types import NoneType, SimpleNamespace
+from types import NoneType
 from typing import Any, NamedTuple
 
 from llmctl.api.compat.keys import KEYWORDS
@@ -14,7 +14,7 @@ from llmctl.recipes.loader import plain
 from llmctl.recipes.problems import dotted, keys_of, known_part
 from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.recipes.schema import Recipe
-from llmctl.recipes.section import Section, alternatives
+from llmctl.recipes.section import alternatives
 
 LIMITS = ("max_batch_size", "max_num_tokens", "max_seq_len")
 """The keys that are in both `build` and `runtime`."""
@@ -69,8 +69,7 @@ class Translation:
                 return
 
     def _section(self, value: Any, table: Table, path: Key) -> None:
-        value = value.given() if isinstance(value, Section) else value
-        value = vars(value) if isinstance(value, SimpleNamespace) else value
+        value = plain(value)
         if isinstance(value, Mapping):
             self._implied |= {self._place(key): Setting(own, path) for key, own in table.implies.items()}
             if table.home and not value:
@@ -100,6 +99,9 @@ class Translation:
         key, setting = self._place(key), setting._replace(value=plain(setting.value))
         other = self.settings.get(key, setting)
         if other.value != setting.value and (other.respelled or setting.respelled):
+            if setting.value is None or other.value is None:  # That one is only left unset.
+                self.settings[key] = other if setting.value is None else setting
+                return
             names = dotted(other.origin), dotted(setting.origin)
             self.problems[setting.origin] = f"{names[0]} and {names[1]} disagree; give only one"
         self.settings[key] = setting

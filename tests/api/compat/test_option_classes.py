@@ -90,6 +90,13 @@ def test_arguments_survive_a_dict_and_an_options_file(kind):
     assert (updated.cuda_graph_batch_sizes, updated.build_config) == ([1, 2, 4], args.build_config)
 
 
+def test_an_options_file_may_spell_what_the_dict_left_unset():
+    extra = {"cuda_graph_config": {"batch_sizes": [1, 2]}, "max_model_len": 64}
+    args = TorchLlmArgs(**update_llm_args_with_extra_dict(TorchLlmArgs(model=NOWHERE).to_dict(), extra))
+    assert (args.cuda_graph_config.max_batch_size, args.backend) == (2, "pytorch")
+    assert TorchLlmArgs(**args.model_dump()).max_model_len == 64
+
+
 def test_limits_are_held_to_a_build_config_and_from_kwargs_makes_one():
     with pytest.raises(ValueError, match=r"max_batch_size is 9.* 8"):
         LlmArgs(model=NOWHERE, build_config=BuildConfig(max_batch_size=8), max_batch_size=9)
@@ -129,7 +136,10 @@ def test_the_exported_classes_still_stand_for_a_recipes_sections(caplog):
     assert not isinstance(recipe.build, KvCacheConfig)
     assert build.to_dict() == recipe.build.to_dict()
 
-    build.lora_config.max_lora_rank, build.plugin_config.context_fmha = 4, True
+    plugins = build.plugin_config
+    build.max_beam_width = 2
+    build.lora_config.max_lora_rank, plugins.context_fmha = 4, True
+    assert BuildConfig.from_dict(build.to_dict()).to_dict()["lora_config"] == {"max_lora_rank": 4}
     speculation = NGramDecodingConfig(prompt_lookup_num_tokens=2)
     runtime = llmctl.RuntimeConfig(speculative_config=speculation)
     recipe = llmctl.load_recipe(llmctl.Recipe(model="a/b", build=build, runtime=runtime))

@@ -103,6 +103,8 @@ def test_what_llmctl_lacks_is_refused_by_line_and_with_the_reason(with_file):
         ({"max_batch_size": 999, "build_config": {"max_beam_width": 2}}, "build.max_batch_size", 999),
         ({"max_batch_size": None, "build_config": None}, "build.max_batch_size", 256),
         ({"tokens_per_block": 16, "build": {"tokens_per_block": 32}}, "build.tokens_per_block", 16),
+        ({"max_model_len": 99, "max_seq_len": None}, "build.max_seq_len", 99),
+        ({"max_seq_len": None, "max_model_len": 99}, "build.max_seq_len", 99),
         ({"enforce_eager": True}, "runtime.use_cuda_graph", False),
         ({"cuda_graph_config": None}, "runtime.use_cuda_graph", False),
         ({"enable_prefix_caching": False}, "runtime.kv_cache_config.enable_block_reuse", False),
