@@ -98,7 +98,8 @@ class LLM(BorrowedMethods):
             # The caller's thread reads the adapter, so that no step waits for a file.
             adapter = None if lora_request is None else self._adapters.get(lora_request)
             params = copy.copy(sampling_params) or SamplingParams()  # The caller may change it.
-            ids = self._encoder.encode(prompt, add_special_tokens=params.add_special_tokens)
+            whole = params.truncate_prompt_tokens is not None
+            ids = self._encoder.encode(prompt, add_special_tokens=params.add_special_tokens, whole=whole)
             reply = self._encoder.reply(prompt, ids)
             handle = self._client.submit(ids, params, text_of_prompt(prompt), adapter, reply)
         except InputError as error:

@@ -32,8 +32,9 @@ class PromptEncoder:
         self._limit = max_seq_len + _COUNTED_EXCESS
         self._passed_over: set[str] = set()
 
-    def encode(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
-        """Raises InputError for anything that is no prompt."""
+    def encode(self, prompt: Any, *, add_special_tokens: bool = True, whole: bool = False) -> list[int]:
+        """Raises InputError for anything that is no prompt. `whole` is for one whose start will be cut."""
+        limit = MAX_CHARACTERS if whole else self._limit
         if isinstance(prompt, Mapping):
             if has_more := not prompt.keys() <= set(_CONTENT_KEYS):
                 refuse_media({key: value for key, value in prompt.items() if key != "type"})
@@ -50,13 +51,13 @@ class PromptEncoder:
             else:
                 prompt = prompt[key]
         if not isinstance(prompt, str):
-            return self._within_limit(self._given_ids(prompt))
+            return self._within_limit(self._given_ids(prompt, limit), limit)
         if len(prompt) > MAX_CHARACTERS:
             raise too_long()
         tokenizer = self._need_tokenizer()
-        ids = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=self._limit + 1)
+        ids = tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=limit + 1)
         tokenizer.check_vocabulary(ids, self._vocab_size)
-        return self._within_limit(ids)
+        return self._within_limit(ids, limit)
 
     def reply(self, prompt: Any, ids: Sequence[int]) -> Reply | None:
         """What to expect in answer to a prompt that `encode` has turned into these ids, if it is a chat."""
@@ -65,14 +66,14 @@ class PromptEncoder:
         choices = map(prompt.get, TOOL_OPTIONS)
         return Reply.of(self._need_tokenizer(), ids, prompt["messages"], chat_options(prompt), *choices)
 
-    def _given_ids(self, given: Any) -> list[int]:
+    def _given_ids(self, given: Any, limit: int) -> list[int]:
         is_array = hasattr(given, "tolist") and getattr(given, "ndim", 1) == 1
         if is_array:
-            ids = given[: self._limit + 1].tolist()
+            ids = given[: limit + 1].tolist()
         elif isinstance(given, Iterable) and not (
             isinstance(given, bytes | bytearray | Set | Mapping) or hasattr(given, "ndim")
         ):
-            ids = list(itertools.islice(given, self._limit + 1))
+            ids = list(itertools.islice(given, limit + 1))
         else:
             raise InputError(f"a prompt is text or a list of token ids, not {type(given).__name__}")
         if set(map(type, ids)) <= {int}:
@@ -83,10 +84,10 @@ class PromptEncoder:
                 raise InputError(f"a prompt's token ids must be integers, not {type(token).__name__}")
         return list(map(int, ids))
 
-    def _within_limit(self, ids: list[int]) -> list[int]:
-        if len(ids) > self._limit:
+    def _within_limit(self, ids: list[int], limit: int) -> list[int]:
+        if len(ids) > limit:
             raise InputError(
-                f"the prompt has more than {self._limit} tokens, which leaves no room for output within "
+                f"the prompt has more than {limit} tokens, which leaves no room for output within "
                 f"max_seq_len {self._max_seq_len}; shorten it, or raise build.max_seq_len"
             )
         return ids

@@ -50,11 +50,16 @@ class LogprobShaper:
     def of_output(self, output: CompletionOutput, part: slice = slice(None)) -> list[Any] | None:
         return self._shape(self.params.logprobs, output.token_ids, output.logprobs, output.top_logprobs, part)
 
-    def of_prompt(self, request: RequestOutput) -> list[Any] | None:
-        """With a count, None stands for the first token, so that places match `prompt_token_ids`."""
-        count, ids = self.params.prompt_logprobs, request.prompt_token_ids[1:]
-        shaped = self._shape(count, ids, request.prompt_logprobs, request.prompt_top_logprobs, slice(None))
-        return shaped if shaped is None or isinstance(count, bool) else [None, *shaped]
+    def fill_prompt(self, source: RequestOutput, target: RequestOutput) -> None:
+        """With a count, the request gets vLLM's list, and each output TensorRT-LLM's."""
+        count, ids = self.params.prompt_logprobs, source.prompt_token_ids[1:]
+        shaped = self._shape(count, ids, source.prompt_logprobs, source.prompt_top_logprobs, slice(None))
+        target.prompt_logprobs = shaped
+        if shaped is not None and not isinstance(count, bool):
+            target.prompt_logprobs = [None, *shaped]
+            likeliest = [dict(itertools.islice(place.items(), count)) for place in shaped]
+            for output in target.outputs:
+                output.prompt_logprobs = likeliest
 
     def _shape(
         self,
@@ -88,7 +93,7 @@ def reshaped(request: RequestOutput, params: Any, tokenizer: Tokenizer | None) -
     """A finished request, changed in place."""
     if isinstance(params, SamplingParams):
         shaper = LogprobShaper(params, tokenizer)
-        request.prompt_logprobs = shaper.of_prompt(request)
+        shaper.fill_prompt(request, request)
         for output in request.outputs:
             output.logprobs = shaper.of_output(output)
     return request

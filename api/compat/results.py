@@ -54,6 +54,7 @@ class GenerationResult(RequestOutput):
         self._handle, self._shaper, self._streaming = handle, shaper, streaming
         self._available, self._ended = Counter[int](), set[int]()
         self._last: StreamedOutput | None = None
+        self._has_prompt = False
         # Kept, since a handle cancels its request when a loop over it is dropped.
         self._deltas, self._async_deltas = iter(handle), aiter(handle)
 
@@ -113,8 +114,9 @@ class GenerationResult(RequestOutput):
         source, shown = request.outputs[index], self.outputs[index]
         if shown.finish_reason:
             return
-        if not shown.length:
-            self.prompt_logprobs = self._shaper.of_prompt(request)
+        if not self._has_prompt:
+            self._has_prompt = True
+            self._shaper.fill_prompt(request, self)
             self.prompt_top_logprobs, self.cached_tokens = request.prompt_top_logprobs, request.cached_tokens
         new = slice(shown.length, count)
         shown.text_diff = source.text[len(shown.text) : None if ended else source.text_ends[count - 1]]
@@ -126,5 +128,5 @@ class GenerationResult(RequestOutput):
             shown.cumulative_logprob = sum(logprobs, shown.cumulative_logprob or 0.0)
         if ended:
             for each in dataclasses.fields(source):
-                if each.name not in ("text", "token_ids", "logprobs"):
+                if each.name not in ("text", "token_ids", "logprobs", "prompt_logprobs"):
                     setattr(shown, each.name, getattr(source, each.name))

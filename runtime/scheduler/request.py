@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from numbers import Integral
 from os import PathLike
+from typing import Any, ClassVar
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.scheduler.params import SamplingParams as SamplingParams
@@ -46,6 +47,10 @@ class CompletionOutput:
     """How long the text was after each token."""
     message: AssistantMessage | None = None
     """For a chat: the text taken apart into reasoning, content and tool calls."""
+    prompt_logprobs: list[Any] | None = field(default=None, repr=False)
+    """The prompt's alternatives, where TensorRT-LLM keeps them. Only `LLM` fills this in."""
+    generation_logits: ClassVar[None] = None
+    """Scripts for TensorRT-LLM look here, and in `context_logits`, even if they have asked for none."""
 
     @property
     def length(self) -> int:
@@ -65,6 +70,7 @@ class RequestOutput:
     """How many prompt tokens were found in the KV cache."""
     prompt_top_logprobs: list[dict[int, float]] | None = None
     """Like an output's `top_logprobs`, for each prompt token after the first."""
+    context_logits: ClassVar[None] = None
 
     @property
     def finished(self) -> bool:

@@ -71,7 +71,10 @@ def test_a_count_of_logprobs_gives_the_likeliest_tokens_of_transformers(llm, ref
     one = output.outputs[0]
     ids = output.prompt_token_ids + one.token_ids
     rows = reference(torch.tensor([ids[:-1]])).logits[0].log_softmax(1)
-    assert output.prompt_logprobs[0] is None
+    assert output.prompt_logprobs[0] is output.context_logits is one.generation_logits is None
+    assert [list(place) for place in one.prompt_logprobs] == rows[:4].topk(1).indices.tolist()
+    *_, streamed = llm.generate_async("Hello", params, streaming=True)
+    assert list(map(list, streamed.outputs[0].prompt_logprobs)) == list(map(list, one.prompt_logprobs))
     places = zip(output.prompt_logprobs[1:] + one.logprobs, ids[1:], rows, [1] * 4 + [3] * 4, strict=True)
     for place, token, row, count in places:
         best = row.topk(count).indices.tolist()

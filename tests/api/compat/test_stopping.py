@@ -53,7 +53,7 @@ def test_a_top_k_of_minus_one_keeps_every_token(llm):
 
 
 def test_a_truncated_prompt_keeps_its_end(llm, greedy):
-    assert one(llm, LONG * 3, truncate_prompt_tokens=5, max_tokens=8).token_ids == greedy(LONG[-5:])
+    assert one(llm, LONG * 99, truncate_prompt_tokens=5, max_tokens=8).token_ids == greedy(LONG[-5:])
 
 
 @pytest.mark.parametrize("options", [{"logprobs": True}, {"beam_width": 3}, {"best_of": 2, "temperature": 1}])
