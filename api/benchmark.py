@@ -46,7 +46,7 @@ def benchmark(
     `workload` holds keys of the recipe's `bench` section, where None leaves the recipe's value. The other
     arguments are written as their flags are.
     """
-    given = {**workload, **_goodput_limits(goodput)}
+    given = {**workload, **goodput_limits(goodput)}
     values = {f"bench.{key}": value for key, value in given.items() if value is not None}
     every_backend = (selection.backend or "").lower() == "all"
     skipped: dict[str, str] = {}
@@ -70,8 +70,7 @@ def benchmark(
     if baseline is not None:
         _check_baseline(baseline, recipes)
     gates = _gates(require, recipes, baseline=bool(baseline), profile=bool(trace))
-    _check_counts(recipes)
-    _check_sources(recipes)
+    check_workloads(recipes)
     if server:
         return conclude(server.run(list(map(Case, recipes, settings)), opened, gates), gates)
     cases = [
@@ -86,7 +85,7 @@ def benchmark(
     return {**report, "skipped": skipped} if skipped else report
 
 
-def _goodput_limits(texts: Sequence[str]) -> dict[str, str]:
+def goodput_limits(texts: Sequence[str]) -> dict[str, str]:
     limits: dict[str, str] = {}
     for pair in re.split(r"[,\s]+", " ".join(texts).strip()) if texts else ():
         match = re.fullmatch(r"(ttft|tpot|e2e)l?(?:_ms)?[:=](.+)", pair.lower())
@@ -131,17 +130,14 @@ def _gates(texts: Sequence[str], recipes: list[Recipe], *, baseline: bool, profi
     return [Gate.parse(text, BENCH_METRICS, flags) for text in texts]
 
 
-def _check_counts(recipes: list[Recipe]) -> None:
+def check_workloads(recipes: list[Recipe]) -> None:
+    """Refuse counts beyond the limits, and read the adapters' configs and the local data, each once."""
     for bench in (recipe.bench for recipe in recipes):
         if bench.repeat > MOST_REPEATS:
             raise InputError(f"bench.repeat can be {MOST_REPEATS:,} at most; lower it")
         key = "num_requests" if bench.num_requests else "concurrency"  # The default count follows from that.
         if (getattr(bench, key) or 0) > MOST_REQUESTS:
             raise InputError(f"bench.{key} asks for more than {MOST_REQUESTS:,} requests; lower it")
-
-
-def _check_sources(recipes: list[Recipe]) -> None:
-    """Read the adapters' configs and the local data, each once."""
     for lora in dict.fromkeys(recipe.bench.lora for recipe in recipes):
         if lora:
             adapter_sources(lora)

@@ -23,6 +23,7 @@ SIDE_FILES = {
     "digests": DIGEST,
     "tokenizers": rf"{DIGEST}(-\d+)?\.json",
     "tensorrt": DIGEST,
+    "tuning": rf"{DIGEST}\.json",
     "logs": rf"build-{DIGEST}\.log",
     "locks": rf"(checkpoint|engine)s-.*-{DIGEST}",
     last_build.FOLDER: rf"{DIGEST}\.json",

@@ -26,7 +26,7 @@ SUMMARY_CUE, ARTICLE_TOKENS, SUMMARY_TOKENS = " TL;DR:", 924, 100
 
 def perplexity(executor: InprocClient, texts: Sequence[str], max_length: int = 512) -> dict[str, Any]:
     """Over every token but the first of each text, cut to `max_length` tokens."""
-    prompts = _encode(executor, texts, max_length)
+    prompts = encode_texts(executor, texts, max_length)
     losses = [_loss(request) for request in _finish(executor, prompts, SCORING, "Scoring")]
     counts = [len(prompt) - 1 for prompt in prompts]
     return {**_exponential("perplexity", losses, counts), **_sample(prompts, sum(counts))}
@@ -36,13 +36,13 @@ def agreement(
     executor: InprocClient, reference: InprocClient, texts: Sequence[str], max_length: int = 512
 ) -> dict[str, Any]:
     """Perplexity, the mean KL(reference || engine) in nats, and how often the likeliest tokens agree."""
-    prompts = _encode(executor, texts, max_length)
+    prompts = encode_texts(executor, texts, max_length)
     rows = []
     with progress("Comparing", len(prompts)) as advance:
         for prompt in prompts:  # One at a time, since a text's logits can take hundreds of megabytes.
             (ours, loss), (theirs, reference_loss) = (
-                _log_probs(executor, prompt),
-                _log_probs(reference, prompt),
+                log_probs(executor, prompt),
+                log_probs(reference, prompt),
             )
             agreed = (ours.argmax(dim=1) == theirs.argmax(dim=1)).sum().item()
             divergence = (theirs.exp() * (theirs - ours)).sum(dtype=torch.float64).item()
@@ -101,7 +101,7 @@ def _ids(executor: InprocClient, text: str, limit: int) -> list[int]:
     return ids
 
 
-def _encode(executor: InprocClient, texts: Sequence[str], max_length: int) -> list[list[int]]:
+def encode_texts(executor: InprocClient, texts: Sequence[str], max_length: int) -> list[list[int]]:
     room = executor.setup.limits.max_seq_len - 1
     if room < max_length:
         logger.warning(
@@ -128,7 +128,7 @@ def _loss(request: RequestOutput) -> float:
     return -sum(request.prompt_logprobs)
 
 
-def _log_probs(executor: InprocClient, prompt: list[int]) -> tuple[torch.Tensor, float]:
+def log_probs(executor: InprocClient, prompt: list[int]) -> tuple[torch.Tensor, float]:
     """The distributions that predict each token after the first, and those tokens' loss."""
     chunks: dict[int, torch.Tensor] = {}
 

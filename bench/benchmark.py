@@ -37,6 +37,8 @@ def run_benchmark(
         workload = workload_for(executor, workload)
     workload = replace(workload, adapters=load_adapters(executor, workload.config.lora))
     report = new_report("bench", executor, recipe)
+    quantized = report["quantization"] != "none" or report["cache_dtype"].startswith("float8")
+    report["simulated_precision"] = quantized and executor.setup.device.type == "cpu"
     _warm_up(executor, workload)
     logger.info("Timing %d requests", len(workload))
     repeats = []

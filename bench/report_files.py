@@ -51,13 +51,13 @@ def _json(report: Report) -> str:
 
 
 def _rows(report: Report) -> list[dict[str, Any]]:
-    """A row for each run, or for each metric of a comparison."""
+    """A row for each run or trial, or for each metric of a comparison."""
     if report["kind"] == "compare":
         verdicts = [{"met": gate["met"]} for gate in report["gates"]] or [{}] * len(report["changes"])
         return [{**change, **verdict} for change, verdict in zip(report["changes"], verdicts, strict=True)]
     return [
         {**flatten(run), **{f"gate.{gate['gate']}": gate["met"] for gate in run.get("gates", ())}}
-        for run in report.get("runs", [report])
+        for run in report.get("trials") or report.get("runs", [report])
     ]
 
 

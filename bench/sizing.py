@@ -116,7 +116,7 @@ class Sizing:
 
     def problem(self, length: int) -> str | None:
         """Why not even one sequence of this length could run, with the remedy."""
-        if not self.card.runs_fp8 and (self.whole.algo == "fp8" or self.fp8_cache):
+        if not self.card.runs_fp8 and ("fp8" in self.whole.algos or self.fp8_cache):
             return f"FP8 needs compute capability 8.9, which the {self.card.name} lacks; use 16 bits or INT4"
         plan = self.memory_plan()
         if plan and plan.sequences_held(length, self.limits):

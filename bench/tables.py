@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from llmctl.bench.cells import Table, cell_text, number, precision_text
+from llmctl.bench.cells import SIMULATED, Table, cell_text, number, precision_text, workload_rows
 from llmctl.bench.gates import scores_of
 from llmctl.bench.plan_tables import plan_tables
 from llmctl.bench.report import LATENCIES, Report, flatten
 from llmctl.bench.sweep import label
+from llmctl.bench.tune_tables import tune_tables
 
 MOST_SWEPT_SCORES = 4
 LATENCY_NAMES = dict(
@@ -20,9 +21,8 @@ LATENCY_NAMES = dict(
 
 
 def tables_of(report: Report) -> list[Table]:
-    parts = {"bench": _bench, "eval": _eval, "compare": _comparison, "plan": plan_tables}[report["kind"]](
-        report
-    )
+    kinds = {"bench": _bench, "eval": _eval, "compare": _comparison, "plan": plan_tables, "tune": tune_tables}
+    parts = kinds[report["kind"]](report)
     verdicts = [
         [gate["gate"], f"{'met' if gate['met'] else 'NOT MET'}: {gate['detail']}"]
         for gate in report.get("gates", ())
@@ -57,40 +57,17 @@ def _bench(report: Report) -> Iterator[Table]:
         title += label(report["setting"])
     missing = {**report.get("skipped", {}), **report.get("failed", {})}
     skipped = [["Not measured", f"{name}: {reason}"] for name, reason in missing.items()]
-    yield Table(title, [*_subject(report), *skipped, *_workload(report)])
+    simulated = any(run.get("simulated_precision") for run in report.get("runs", [report]))
+    yield Table(
+        title,
+        [*_subject(report), *[["Note", SIMULATED]] * simulated, *skipped, *workload_rows(report["workload"])],
+    )
     yield Table("Throughput", list(_throughput(report)))
     columns = ("mean", "p50", "p90", "p99")
     rows = [[name, *(number(report[key][at]) for at in columns)] for key, name in LATENCY_NAMES.items()]
     yield Table("Latency", rows, ("ms", *columns))
     if "profile" in report:
         yield from _profile(report["profile"])
-
-
-def _workload(report: Report) -> Iterator[list[str]]:
-    workload = report["workload"]
-
-    def lengths(key: str) -> str:
-        low, mean, high = (workload[key][name] for name in ("min", "mean", "max"))
-        return f"{low:,}" if low == high else f"{mean:,.0f} ({low:,} to {high:,})"
-
-    source = workload["dataset"] or "random ids"
-    if workload["prefix_len"]:
-        source += f" sharing {workload['num_prefixes']} x {workload['prefix_len']:,} prefix tokens"
-    load = [
-        f"Poisson arrivals at {workload['request_rate']:g}/s" if workload["request_rate"] else "",
-        f"concurrency {workload['concurrency']:,}" if workload["concurrency"] else "",
-    ]
-    sampling = [
-        f"{key} {workload[key]:g}" for key in ("temperature", "top_k", "top_p") if workload[key] is not None
-    ]
-    yield [
-        "Requests",
-        f"{workload['num_requests']:,} of {source}, {', '.join(filter(None, load)) or 'all at once'}",
-    ]
-    yield ["Tokens", f"{lengths('input_lengths')} in, {lengths('output_lengths')} out"]
-    if workload.get("lora"):
-        yield ["Adapters", workload["lora"]]
-    yield ["Sampling", f"{', '.join(sampling) or 'greedy'}, seed {workload['seed']}"]
 
 
 def _with_spread(report: Report, metric: str) -> str:

@@ -4,12 +4,13 @@ import hashlib
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from llmctl.bench.draws import arrival_times, draw_lengths, generators
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.limits import Limits
@@ -91,43 +92,30 @@ class Workload:
         }
 
 
-def make_workload(config: BenchConfig, target: Target) -> Workload:
-    # A stream of its own for each purpose, so that changing one setting leaves the other draws as they were.
-    ids, inputs, outputs, gaps = map(np.random.default_rng, np.random.SeedSequence(config.seed).spawn(4))
+def make_workload(config: BenchConfig, target: Target, most: int | None = None) -> Workload:
+    """With `most`, no more of a data set is read."""
+    ids, inputs, outputs, _ = generators(config)
     if config.num_prefixes > 1 and not config.prefix_len:
         raise InputError("num_prefixes has no effect without prefix_len; give that too")
     if config.dataset:
         if config.prefix_len:
             raise InputError("prefix_len shapes synthetic prompts, so it can't be used with a data set")
-        prompts, lengths = _from_dataset(config, target, inputs, outputs)
+        prompts, lengths = _from_dataset(config, target, inputs, outputs, most)
     else:
-        count = config.num_requests or _default_count(config, target)
-        sizes = list(itertools.islice(_lengths(config.isl or DEFAULT_LENGTH, inputs), count))
-        lengths = list(itertools.islice(_lengths(config.osl or DEFAULT_LENGTH, outputs), count))
+        count = config.num_requests or default_count(config, target)
+        sizes = list(itertools.islice(draw_lengths(config.isl or DEFAULT_LENGTH, inputs), count))
+        lengths = list(itertools.islice(draw_lengths(config.osl or DEFAULT_LENGTH, outputs), count))
         size, length = max(zip(sizes, lengths, strict=True), key=sum)
         _require_fit("a request", size, length, target)
         prompts = _random_prompts(sizes, config, target.vocab_size, ids)
-    if config.request_rate is None:
-        return Workload(prompts, lengths, config)
-    arrivals = gaps.exponential(1 / config.request_rate, len(prompts) - 1).cumsum()
-    return Workload(prompts, lengths, config, [0.0, *arrivals.tolist()])
+    return Workload(prompts, lengths, config, arrival_times(config, len(prompts)))
 
 
-def _default_count(config: BenchConfig, target: Target) -> int:
+def default_count(config: BenchConfig, target: Target) -> int:
     if not target.on_gpu:
         return max(REQUESTS_ON_CPU, config.concurrency or 0)
     count = max(8, 2 * (config.concurrency or target.limits.max_batch_size))
     return math.ceil(min(count, max(8, 30 * (config.request_rate or math.inf))))  # Half a minute of arrivals.
-
-
-def _lengths(length: int | str, rng: np.random.Generator) -> Iterator[int]:
-    if isinstance(length, int):
-        return itertools.repeat(length)
-    kind, *numbers = length.split(":")
-    first, second = map(int, numbers)
-    if kind == "uniform":
-        return (int(rng.integers(first, second, endpoint=True)) for _ in itertools.count())
-    return (max(1, round(rng.normal(first, second))) for _ in itertools.count())
 
 
 def _random_prompts(
@@ -148,12 +136,18 @@ def _random_prompts(
 
 
 def _from_dataset(
-    config: BenchConfig, target: Target, inputs: np.random.Generator, outputs: np.random.Generator
+    config: BenchConfig,
+    target: Target,
+    inputs: np.random.Generator,
+    outputs: np.random.Generator,
+    most: int | None,
 ) -> tuple[list[list[int]], list[int]]:
     assert config.dataset
-    wanted = config.num_requests or (None if local_path(config.dataset) else _default_count(config, target))
-    cuts = _lengths(config.isl, inputs) if config.isl else itertools.repeat(None)
-    drawn = _lengths(config.osl or DEFAULT_LENGTH, outputs)
+    wanted = (
+        config.num_requests or most or (None if local_path(config.dataset) else default_count(config, target))
+    )
+    cuts = draw_lengths(config.isl, inputs) if config.isl else itertools.repeat(None)
+    drawn = draw_lengths(config.osl or DEFAULT_LENGTH, outputs)
     prompts: list[list[int]] = []
     lengths: list[int] = []
     skipped, first_skipped = 0, None

@@ -20,6 +20,7 @@ from llmctl.cli import (
     run,
     serve,
     steps,
+    tune,
 )
 from llmctl.cli.guard import DebugOption, guarded, report_error
 from llmctl.cli.options import our_flag
@@ -62,6 +63,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve.serve,
     "bench": measure.bench,
     "eval": measure_eval.evaluate,
+    "tune": tune.tune,
     "compare": measure_compare.compare,
     "inspect": engines.inspect,
     "doctor": engines.doctor,

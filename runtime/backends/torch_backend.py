@@ -1,6 +1,7 @@
 """The `torch` back end."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -44,6 +45,16 @@ class TorchBackend:
         if setup.options.torch_compile:
             compile_ops(self._ops, setup.device)
         self._adapted = with_adapters(self._ops, setup.checkpoint.config)
+
+    def with_layers_of(self, other: "TorchBackend", indices: Collection[int]) -> "TorchBackend":
+        """A back end that runs these layers with the weights of another precision. Nothing is copied."""
+        mixed, pairs = copy.copy(self), zip(self._model.layers, other._model.layers, strict=True)
+        mixed._model = replace(self._model, layers=[pair[at in indices] for at, pair in enumerate(pairs)])
+        theirs = other._plugin_weights.items()  # Named `PLUGIN.LAYER.…`.
+        mixed._plugin_weights = self._plugin_weights | {
+            name: weight for name, weight in theirs if int(name.split(".")[1]) in indices
+        }
+        return mixed
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
         self._ops.state = {**state, **self._plugin_weights}

@@ -1,0 +1,1 @@
+"""`llmctl tune`. `command.py` checks the arguments, and `search.py` holds the loop."""
