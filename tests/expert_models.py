@@ -34,7 +34,8 @@ MODELS = {
     "qwen3_moe-mixed": (
         "qwen3_moe",
         {**QWEN, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
-        | {"use_sliding_window": True, "sliding_window": 24, "attention_bias": True},
+        | {"use_sliding_window": True, "sliding_window": 24, "attention_bias": True}
+        | {"hidden_act": "gelu_pytorch_tanh"},
     ),
     "mixtral": ("mixtral", {"sliding_window": 40, "shard_size": "300KB"}),
     "granite": ("granite", {**GRANITE, "mlp_bias": True, "attention_bias": True}),
