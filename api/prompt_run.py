@@ -90,6 +90,18 @@ def start_run(
     texts: Sequence[str], file: Path | None, settings: RunSettings, recipe: Recipe, opened: Engine | None
 ) -> Iterator[PromptRun]:
     """The prompts are `texts`, or those of `file`, where `-` is stdin."""
+    with (
+        checked_run(texts, file, settings, recipe, opened) as (recipe, total, entries),
+        LLM.from_engine(pipeline.engine_for(recipe, opened), recipe) as llm,
+    ):
+        yield PromptRun(llm, settings, total, entries)
+
+
+@contextlib.contextmanager
+def checked_run(
+    texts: Sequence[str], file: Path | None, settings: RunSettings, recipe: Recipe, opened: Engine | None
+) -> Iterator[tuple[Recipe, int, Iterator[Entry]]]:
+    """The recipe that suits the prompts, their number, and the prompts."""
     if (width := settings.params.beam_width) > recipe.build.max_beam_width:
         raise InputError(
             f"--beam-width is {width}, but build.max_beam_width is {recipe.build.max_beam_width}; "
@@ -97,8 +109,7 @@ def start_run(
         )
     with _gather(texts, file, settings) as (total, has_adapters, entries):
         recipe = expecting_adapters(recipe, opened) if settings.lora or has_adapters else recipe
-        with LLM.from_engine(pipeline.engine_for(recipe, opened), recipe) as llm:
-            yield PromptRun(llm, settings, total, entries)
+        yield recipe, total, entries
 
 
 def guided_by(schema_file: Path | None, regex: str | None) -> GuidedDecodingParams | None:

@@ -23,6 +23,13 @@ def run(
             "--input", metavar="FILE", help="A prompt a line, or JSONL, JSON, CSV, Parquet. - is stdin."
         ),
     ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", metavar="DIR", help="Write --input's results here, as JSONL. Resumes."),
+    ] = None,
+    replicas: Annotated[
+        int | None, typer.Option("--replicas", metavar="N", min=1, help="With --output: N engines, on Ray.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Make each prompt a user's turn in a chat.")] = False,
     system: Annotated[
         str | None,
@@ -147,8 +154,16 @@ def run(
         "bad_token_ids": list(map(_token_run, bad_token_ids)) if bad_token_ids else None,
         "guided_decoding": guided_by(json_schema, regex),
     }
-    settings = RunSettings(sampling, lora, chat=chat, system=system, as_json=as_json)
+    settings = RunSettings(sampling, lora, chat=chat, system=system, as_json=as_json or bool(output))
     chosen, opened = source.selection().load()
+    if output or replicas:
+        if prompts or not (input_file and output):
+            raise InputError(
+                "--output and --replicas work through a file; give --input FILE and --output DIR"
+            )
+        from llmctl.cli.run_batch import write_results
+
+        return write_results(input_file, output, replicas, settings, chosen, opened)
     options.meet_ranks(chosen, opened)
     with start_run(prompts or [], input_file, settings, chosen, opened) as started:
         print_results(started, as_json=as_json)

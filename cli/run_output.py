@@ -41,7 +41,7 @@ def _print_all(run: PromptRun, entries: Iterator[Entry], as_json: bool) -> None:
             if isinstance(output, FailedOutput):
                 refused += 1
                 logger.error("%s", printable(f"{entry.where}: {output.error}"))
-            print(_as_json(entry, output) if as_json else _as_text(entry, output, has_text), flush=True)
+            print(json_line(entry, output) if as_json else _as_text(entry, output, has_text), flush=True)
             _warn_if_cut(run, entry, [one.finish_reason for one in output.outputs])
             advance(1)
     if refused:
@@ -57,7 +57,7 @@ def _warn_if_cut(run: PromptRun, entry: Entry, reasons: list[str | None]) -> Non
         )
 
 
-def _as_json(entry: Entry, output: RequestOutput) -> str:
+def json_line(entry: Entry, output: RequestOutput) -> str:
     line = {} if entry.id is None else {"id": entry.id}
     line["prompt"] = entry.prompt.get("prompt")
     line["outputs"] = [

@@ -18,7 +18,7 @@ import pytest
 
 from llmctl import SamplingParams
 from llmctl.serve.replicas.affinity import Affinity, prefix_keys
-from tests.serve.servers import ENDLESS, EXACT, events_of, running, wait_until
+from tests.serve.servers import ENDLESS, EXACT, LLMCTL, events_of, running, wait_until
 
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
@@ -130,3 +130,54 @@ def test_replicas_share_a_port_and_a_dead_one_loses_only_its_own_requests(tiny_l
         assert server.process.wait() == 143
         wait_until(lambda: not executors())
         assert "Exception in ASGI" not in server.log
+
+
+@on_ray
+def test_a_run_survives_a_killed_replica_and_resumes_after_its_own_kill(tiny_llama, tmp_path, llm):
+    prompts, folder = [text(seed, 30) for seed in range(640)], tmp_path / "out"
+    rows = (json.dumps({"id": number, "prompt": prompt}) + "\n" for number, prompt in enumerate(prompts))
+    (tmp_path / "in.jsonl").write_text("".join(rows))
+    command = [*LLMCTL, "run", "--model", tiny_llama, *EXACT, "--max-batch-size=4", "--max-tokens=12"]
+    command += ["--input", tmp_path / "in.jsonl", "--output", folder]
+
+    def parts():
+        return sorted(folder.glob("part-*.jsonl"))
+
+    def replicas():
+        return [
+            each for each in psutil.process_iter(["name"]) if each.info["name"].startswith("ray::MapWork")
+        ]
+
+    with subprocess.Popen([*command, "--replicas=2"]) as first:
+        wait_until(lambda: len(parts()) >= 4, seconds=300)
+        assert len(replicas()) == 2
+        first.kill()
+    wait_until(lambda: not replicas())
+    done = {part: part.stat().st_ino for part in parts()}
+    with subprocess.Popen([*command, "--replicas=2"]) as second:
+        wait_until(lambda: len(parts()) >= len(done) + 4, seconds=300)
+        replicas()[0].kill()
+    assert second.returncode == 0
+    assert all(part.stat().st_ino == inode for part, inode in done.items())
+    lines = [json.loads(line) for part in parts() for line in part.read_text().splitlines()]
+    assert [line["id"] for line in lines] == list(range(len(prompts)))
+    expected = llm.generate(prompts[::10], SamplingParams(max_tokens=12), use_tqdm=False)
+    assert [line["outputs"][0]["text"] for line in lines[::10]] == [each.outputs[0].text for each in expected]
+
+
+@on_ray
+def test_it_joins_the_cluster_in_ray_address_and_leaves_it_as_it_was(tiny_llama, tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")  # See `cluster.py`.
+    env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "test"}
+    ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--include-dashboard=false"]
+    subprocess.run(
+        [*ray, "--disable-usage-stats"], env={**os.environ, **env, "HOME": str(tmp_path)}, check=True
+    )
+    env["RAY_ADDRESS"] = "127.0.0.1:6379"
+    with running(tmp_path, "--model", tiny_llama, *EXACT, "--replicas", 1, env=env) as server:
+        assert server.call("/v1/completions", {"prompt": "Hello"})[0] == 200
+        assert executors()[0] not in server.children
+    wait_until(lambda: not executors())
+    wrong = [*LLMCTL, "serve", "--model", tmp_path, "--replicas=1", "--port=0"]
+    failed = subprocess.run(wrong, env={**os.environ, **env}, capture_output=True, text=True)
+    assert (failed.returncode, "has no config.json" in failed.stderr) == (1, True), failed.stderr
