@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from llmctl.runtime.scheduler.request import RequestOutput
+from llmctl.runtime.text.message import MessageCursor
 from llmctl.serve.logprobs import CompletionLogprobs, Scored, chat_logprobs
 from llmctl.serve.model import Model
 from llmctl.serve.protocol.requests import ChatCompletion, Completion, Generate
@@ -78,12 +79,18 @@ class CompletionChoice(Choice):
 class ChatChoice(Choice):
     def __init__(self, model: Model, body: ChatCompletion, request: RequestOutput, index: int) -> None:
         super().__init__(model, body, request, index)
-        self._body = body
+        self._body, self._cursor = body, MessageCursor()
 
     def _fill(self, choice: dict[str, Any]) -> None:
-        said = {"content": self._output.text[self._num_characters :]}
-        if self._is_first:
-            said = {"role": "assistant", **said}
-        choice["delta" if self._body.stream else "message"] = said
+        message = self._output.message
+        assert message
+        if not self._body.stream:
+            choice["message"] = message.as_dict()
+        elif self._is_first:
+            choice["delta"] = {"role": message.role, "content": "", **self._cursor.news(message)}
+        else:
+            choice["delta"] = self._cursor.news(message)
+        if message.tool_calls and choice["finish_reason"] == "stop":
+            choice["finish_reason"] = "tool_calls"
         if self._body.logprobs:
             choice["logprobs"] = chat_logprobs(self._model.spellings, self._new_scores())

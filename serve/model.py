@@ -13,13 +13,15 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.client import Client
 from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.text.conversation import checked_options
 from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
 from llmctl.serve.async_client import AsyncClient, Generation, Opened
 from llmctl.serve.errors import ApiError
 from llmctl.serve.logprobs import Spellings
 from llmctl.serve.messages import Ready
 from llmctl.serve.options import Served
-from llmctl.serve.protocol.requests import Completion, Detokenize, Generate, Tokenize
+from llmctl.serve.protocol.conversation import effort_variables
+from llmctl.serve.protocol.requests import ChatCompletion, Completion, Detokenize, Generate, Tokenize
 from llmctl.serve.sampling import model_defaults, sampling_params
 
 
@@ -69,10 +71,8 @@ class Model:
     def tokenize(self, body: Tokenize) -> dict[str, Any]:
         """With no limit on the length, since a client counts tokens to find out whether they fit."""
         self.find(body.model)
-        tokenizer, chat = self._need_tokenizer(), body.chat
-        prompt = tokenizer.format_chat(chat["messages"], chat_options(chat)) if body.messages else body.prompt
-        special = not body.messages and body.add_special_tokens
-        ids = tokenizer.encode(prompt, add_special_tokens=special) if isinstance(prompt, str) else prompt
+        prompt = body.chat if body.messages else body.prompt
+        ids = self._encoder.encode(prompt, add_special_tokens=body.add_special_tokens, whole=True)
         return {"count": len(ids), "max_model_len": self._max_seq_len, "tokens": ids}
 
     def detokenize(self, body: Detokenize) -> dict[str, Any]:
@@ -86,9 +86,13 @@ class Model:
         if isinstance(body, Completion):
             source, special = "prompt", body.add_special_tokens
         for prompt in body.prompts:
+            if isinstance(body, ChatCompletion) and body.reasoning_effort:
+                template = self._need_tokenizer().template_for(checked_options(chat_options(prompt)))
+                variables = effort_variables(body.reasoning_effort, template)
+                prompt = {**prompt, "chat_template_kwargs": variables | body.chat_template_kwargs}
             ids = self._encoder.encode(prompt, add_special_tokens=special)
             self._require_fit(len(ids), body.most_tokens or body.min_tokens or 1, source)
-            request, order = self._client.open(ids, params, None)
+            request, order = self._client.open(ids, params, None, self._encoder.reply(prompt, ids))
             request.prompt = prompt if isinstance(prompt, str) else None
             opened.append((request, order))
 

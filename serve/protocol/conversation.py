@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.text.conversation import refuse_media
 from llmctl.serve.protocol.body import Body, Object, expecting
 
@@ -42,6 +43,7 @@ class Message(Body):
 
 class Conversation(Body):
     messages: Annotated[list[Message], Field(fail_fast=True)] = Field(min_length=1)
+    tools: Annotated[list[Object], Field(fail_fast=True)] | None = None
     documents: Annotated[list[Object], Field(fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -56,5 +58,18 @@ class Conversation(Body):
 
     @property
     def chat(self) -> Object:
+        """As `PromptEncoder` takes it."""
         options = {name: getattr(self, name) for name in Conversation.model_fields}
-        return {**options, "messages": [message.for_template() for message in self.messages]}
+        messages = [message.for_template() for message in self.messages]
+        return {**options, "messages": messages, "tools": self.tools or None}
+
+
+def effort_variables(effort: str, template: str) -> Object:
+    """OpenAI's `reasoning_effort`, as variables that the template reads."""
+    has_switch = "enable_thinking" in template
+    if effort == "none" and has_switch:
+        return {"enable_thinking": False}
+    if effort != "none" and "reasoning_effort" in template:
+        return {"reasoning_effort": effort}
+    remedy = 'leave it out, or turn reasoning off with "none"' if has_switch else "leave it out"
+    raise InputError(f"this model's chat template has no reasoning_effort of {effort!r}; {remedy}")

@@ -108,6 +108,9 @@ class ChatCompletion(Generate, Conversation):
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    tool_choice: Annotated[str | Object | None, expecting("a string or an object")] = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
     modalities: list[Literal["text"]] = Field(default=["text"], max_length=1)
@@ -120,7 +123,8 @@ class ChatCompletion(Generate, Conversation):
 
     @property
     def prompts(self) -> list[Any]:
-        return [self.chat]
+        choice = self.tool_choice or ("auto" if self.tools else None)
+        return [{**self.chat, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}]
 
 
 class Tokenize(Conversation):
