@@ -16,6 +16,7 @@ Part = dict[str, Any]
 """One grammar in llguidance's list of them: a `json_schema` or a `lark_grammar`, and perhaps a `name`."""
 
 _FORMS = ("json", "regex", "choice", "grammar", "json_object")
+_OF_OBJECTS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties"}
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,33 @@ def json_part(schema: Mapping[str, Any], **options: Any) -> Part:
     options = {**(own if isinstance(own, Mapping) else {}), **options}
     if "whitespace_flexible" not in options:
         options.setdefault("whitespace_pattern", WHITESPACE)
-    return {"json_schema": {**schema, "x-guidance": options}}
+    return {"json_schema": {**_closed(schema), "x-guidance": options}}
+
+
+def _closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A copy whose objects have only the properties that they list, since models make up others.
+
+    That only narrows a schema, unless it combines several for one value. Then it is left as it is.
+    """
+    nodes = [copy := json.loads(json.dumps(schema))]
+    for node in nodes:
+        parts = [each for key in ("anyOf", "allOf", "prefixItems") for each in _items(node.get(key))]
+        combines = node.keys() & {"$ref", "anyOf", "allOf", "enum", "const"} and node.keys() & _OF_OBJECTS
+        if combines or "oneOf" in node or len(_items(node.get("allOf"))) > 1:
+            return schema
+        listed = node.get("properties")
+        is_plain = isinstance(listed, dict) and node.keys().isdisjoint(("patternProperties", "minProperties"))
+        if is_plain and listed and all(str(key) in listed for key in _items(node.get("required"))):
+            node.setdefault("additionalProperties", False)
+        for key in ("properties", "patternProperties", "$defs", "definitions"):
+            parts += _items(node.get(key))
+        parts += node.get("items"), node.get("additionalProperties")
+        nodes += (each for each in parts if isinstance(each, dict))
+    return copy
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
 
 
 def literal(text: str) -> str:

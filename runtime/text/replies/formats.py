@@ -116,9 +116,10 @@ def thinking_format(template: str, control_tokens: Container[str]) -> Thinking |
 
 def fit_messages(template: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A conversation with earlier calls in OpenAI's form, as this template needs it."""
-    if not (calls := call_format(template)):
+    drops_calls = "content" in template and "tool_calls" not in template
+    if not (calls := call_format(template) or (PLAIN_CALLS if drops_calls else None)):
         return messages
     messages = [calls.fit(history.with_parsed_arguments(message)) for message in messages]
-    if "tool_calls" in template or not (isinstance(calls.notation, JsonObjects) and calls.notation.listed):
+    if not (drops_calls and calls.notation == JsonObjects(listed=True)):
         return messages
-    return [history.with_calls_as_content(message, calls.openers[0]) for message in messages]
+    return [history.with_calls_as_content(message, "".join(calls.openers[:1])) for message in messages]

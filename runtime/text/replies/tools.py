@@ -21,13 +21,10 @@ class Tool:
     strict: bool
 
     def arguments(self) -> Schema:
-        """The schema to enforce. A function takes no arguments but those it lists, unless it says so."""
+        """The schema to enforce. With no parameters, or an empty list of them, a function takes none."""
         schema = {"type": "object", **(self.parameters or {"properties": {}})}
-        listed, required = schema.get("properties"), schema.get("required", [])
-        if isinstance(listed, dict) and isinstance(required, list) and set(map(str, required)) <= set(listed):
-            is_whole = schema.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf"))
-            schema.setdefault("additionalProperties", not is_whole)
-        return schema
+        takes_none = schema.get("properties") == {} and not schema.get("required")
+        return {"additionalProperties": False, **schema} if takes_none else schema
 
 
 @dataclass(frozen=True)

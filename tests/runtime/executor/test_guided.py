@@ -77,6 +77,28 @@ def test_other_forms(executor, form, expected):
         assert re.fullmatch(expected, one.text)
 
 
+FLAG = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+OTHER = {"properties": {"b": {"type": "null"}}, "required": ["b"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "has_others"),
+    [
+        (FLAG, False),
+        ({"$defs": {"flag": FLAG}, "anyOf": [{"$ref": "#/$defs/flag"}]}, False),
+        (FLAG | {"additionalProperties": {"type": "null"}}, True),
+        (FLAG | {"required": ["a", "b"]}, True),
+        ({"allOf": [FLAG, OTHER]}, True),
+        ({"$defs": {"flag": FLAG}, "$ref": "#/$defs/flag"} | OTHER, True),
+    ],
+)
+def test_an_object_has_only_the_listed_properties_unless_the_schema_asks(executor, schema, has_others):
+    (comma,) = executor.tokenizer.encode(",")
+    form = {"json": schema, "disable_any_whitespace": True}
+    (one,) = guided(executor, form, logit_bias={comma: 100}, max_tokens=14)
+    assert re.match(r'\{"a":(true|false)([,}])', one.text)[2] == ("," if has_others else "}")
+
+
 def test_draws_and_logprobs_are_those_of_the_allowed_tokens_alone(executor, folder):
     (one,) = guided(executor, {"regex": "[a-z]+"}, max_tokens=6, min_tokens=6, top_logprobs=3)
     allowed = [token for token in range(VOCAB) if re.fullmatch("[a-z]+", executor.tokenizer.decode([token]))]

@@ -230,11 +230,12 @@ def test_earlier_calls_are_fitted_to_the_template():
     assert (calling["content"], calling["tool_calls"][0]["function"]["arguments"]) == ("", {"a": 1})
     assert calling["tool_calls"][0]["id"] == result["tool_call_id"]
     assert re.fullmatch("[a-zA-Z0-9]{9}", result["tool_call_id"])
-    granite = fit_messages("<|tool_call|> <|start_of_role|>", messages)
+    granite = fit_messages("<|tool_call|> <|start_of_role|> content", messages)
     assert granite[1]["content"] == '<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]'
     both = {**messages[1], "content": "Wait.", "reasoning_content": "Hm."}
     assert fit_messages("<|channel|><|message|> tool_calls", [both])[0]["content"] == ""
-    assert fit_messages("unknown", messages) == messages
+    assert fit_messages("content", messages)[1]["content"] == '[{"name": "f", "arguments": {"a": 1}}]'
+    assert fit_messages("content tool_calls", messages) == messages
 
 
 @pytest.mark.parametrize(
