@@ -3,6 +3,7 @@
 import math
 from array import array
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.executor.guidance import Guidance
 from llmctl.runtime.executor.messages import Ended, PromptDelta, Submit, TokenDelta, Update
 from llmctl.runtime.executor.results import Candidates, Results
+from llmctl.runtime.lora.adapter import Adapter
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.beams import BeamSearch
 from llmctl.runtime.scheduler.drafting import Draft, make_drafter
@@ -183,7 +185,8 @@ class Requests:
         )
         if not forbidden and self._may_be_infected(sequence):
             self.end(sequence.request_id)
-            order = Submit(sequence.request_id, sequence.tokens.tolist(), sequence.sampling, sequence.adapter)
+            adapter = cast("Adapter | None", sequence.adapter)
+            order = Submit(sequence.request_id, sequence.tokens.tolist(), sequence.sampling, adapter)
             self.add(order, shares_blocks=False)
         elif not sequence.finished:
             why = _FORBIDDEN.format(" that the grammar allows" if sequence.grammar else "")
