@@ -61,7 +61,7 @@ def _is_as_wanted(found: Checkpoint, wanted: QuantizationConfig) -> bool:
 def checkpoint_key(recipe: Recipe, source: Path) -> dict[str, Any]:
     """All that shapes what `quantize` writes, except the device: a CPU's result also serves a GPU."""
     pretrained, wanted = recipe.weights == "pretrained", recipe.quantization
-    key = {
+    key: dict[str, Any] = {
         "model": fingerprint(hub.model_files(source, weights=pretrained)),
         "weights": recipe.weights,
         "formats": wanted and [wanted.algo, wanted.kv_cache, wanted.group_size],

@@ -22,10 +22,10 @@ def modelopt_config(wanted: QuantizationConfig, model: ModelConfig) -> dict[str,
     for rule in rules:
         if wanted.algo == "int4_awq" and "block_sizes" in rule.get("cfg", {}):
             rule["cfg"]["block_sizes"][-1] = group_size(wanted, model)
-    disabled = (
-        ["*"] if wanted.algo == "none" else map(_quantizers, excluded_modules(wanted.exclude_modules, model))
-    )
-    rules += [{"quantizer_name": pattern, "enable": False} for pattern in disabled]
+    for module in excluded_modules(wanted.exclude_modules, model):
+        rules.append({"quantizer_name": _quantizers(module), "enable": False})
+    if wanted.algo == "none":  # ModelOpt refuses rules for weights that end up enabling none.
+        rules = [{"quantizer_name": "*", "enable": False}]
     if wanted.kv_cache == "fp8":
         rules += mtq.FP8_KV_CFG["quant_cfg"]
     return {"quant_cfg": rules, "algorithm": preset["algorithm"]}

@@ -161,5 +161,5 @@ def _format_problem(config: ModelConfig, storage: Storage, *, random: bool) -> s
     if random or not any(isinstance(block, ExpertsSpec) for block in config.block_counts):
         return None
     schemes = (storage.of(f"model.layers.{index}.mlp.experts") for index in range(config.num_layers))
-    variant = next(filter(None, (scheme and scheme.not_for_experts for scheme in schemes)), None)
+    variant = next(filter(None, (scheme.not_for_experts for scheme in schemes if scheme)), None)
     return variant and f"experts in {variant} are not supported"

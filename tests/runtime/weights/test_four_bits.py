@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from functools import cache, partial
 
 import pytest
@@ -11,8 +12,10 @@ from safetensors.torch import load_file
 from llmctl import InputError, load_recipe, quant
 from llmctl.api.compat.quantization import quant_algo_of
 from llmctl.api.pipeline import find_source
+from llmctl.builder import build_engine
 from llmctl.runtime.checkpoint.folder import Checkpoint, Part
 from llmctl.runtime.models.weights import WeightReader
+from llmctl.runtime.parallel.spawn import spawn
 from llmctl.runtime.weights.experts import Encoding
 from llmctl.runtime.weights.fp8 import quantize
 from llmctl.runtime.weights.fp8_linear import Fp8Linear
@@ -20,7 +23,7 @@ from llmctl.runtime.weights.linear import Linear
 from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
 from llmctl.runtime.weights.reading import read_linear
 from llmctl.runtime.weights.tensors import open_tensors
-from tests.engine_cases import tiny_checkpoint
+from tests.engine_cases import BUILD, PROMPTS, tiny_checkpoint
 from tests.expert_models import rewrite, tiny_experts
 from tests.format_cases import (
     TWIN,
@@ -33,6 +36,7 @@ from tests.format_cases import (
 )
 from tests.four_bit_cases import compressed_export, modelopt_export
 from tests.hybrid_models import tiny_hybrid
+from tests.runtime.helpers import generate, tokens_of
 from tests.tiny_models import reference_model
 
 CPU, F32 = torch.device("cpu"), torch.float32
@@ -210,3 +214,23 @@ def test_ranks_that_would_cut_a_group_are_refused_by_the_config(kind, wanted, ra
     values = {"model": tmp_path, "quantization": wanted, "build.tensor_parallel_size": ranks}
     with pytest.raises(InputError, match=said):
         find_source(load_recipe(values=values))
+
+
+@pytest.mark.heavy
+def test_engines_have_plans_and_two_ranks_give_the_tokens_of_one(made, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    kinds = ("mixed", "gemma", "compressed int4", "gptq")
+    for kind in kinds:  # First, since inside a process group ModelOpt would wait for the other rank.
+        made(kind)
+    with closing(spawn(2)) as ranks:
+        for kind in kinds:
+            values = {"model": made(kind), "dtype": "float32", "build": {**BUILD, "targets": ["sm90"]}}
+            engine, tokens = build_engine(load_recipe(values=values), made(kind), tmp_path / kind), []
+            assert engine.manifest.plans
+            for size, team in ((1, None), (2, ranks)):
+                recipe = load_recipe(
+                    engine.recipe, values={"backend": "torch", "build.tensor_parallel_size": size}
+                )
+                with closing(engine.start(recipe, team)) as executor:
+                    tokens.append(tokens_of(generate(executor, PROMPTS, max_tokens=6)))
+            assert tokens[0] == tokens[1], kind
