@@ -1,6 +1,6 @@
 """Compile every kernel at every setting that a GPU would choose, with no GPU, and check its shared memory.
 
-    python -m tools.other_gpus [--types auto float32] [sm75 sm80 ...]
+    python -m tools.other_gpus [sm75 sm80 ...] [--types auto float32] [--once]
 
 The self-test's models run on CPU tensors that claim to be on that GPU, and each launch only compiles.
 """
@@ -24,9 +24,11 @@ from triton.runtime.jit import JITFunction
 from llmctl.api.self_test import kernels
 from llmctl.api.self_test.cases import CASES
 from llmctl.runtime.backends.gpu_ops import GpuOps
+from llmctl.runtime.kernels import common
 
 SHARED_MEMORY = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 100: 232_448, 120: 101_376}
 """The most bytes that a block may ask for, by compute capability."""
+SETTINGS = ("num_warps", "num_stages", "ROWS", "COLUMNS", "KEYS", "STEP", "DIMS", "SLICES", "NVFP4")
 CPU = torch.device("cpu")
 
 
@@ -38,11 +40,21 @@ class Variant(NamedTuple):
     error: str = ""
 
 
-def variants(capability: int, types: list[str]) -> Iterator[Variant]:
+def setting_of(kernel: JITFunction, arguments: dict[str, Any]) -> Any:
+    """Its tiles and the types that it reads, without the model's shape."""
+    types = {each.dtype for each in arguments.values() if isinstance(each, torch.Tensor)} - {torch.int32}
+    return kernel, frozenset(types), *map(arguments.get, SETTINGS)
+
+
+def variants(capability: int, types: list[str], *, once: bool) -> Iterator[Variant]:
     found: dict[Any, Variant] = {}
-    run, name = JITFunction.run, ""
+    run, name, seen = JITFunction.run, "", set[Any]()
 
     def only_compile(kernel: JITFunction, *arguments: Any, **options: Any) -> None:
+        setting = setting_of(kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | options)
+        if once and setting in seen:
+            return
+        seen.add(setting)
         start = time.process_time()
         try:
             compiled = run(kernel, *arguments, **{**options, "warmup": True})
@@ -69,6 +81,7 @@ def variants(capability: int, types: list[str]) -> Iterator[Variant]:
         stack.enter_context(patch.object(JITFunction, "run", only_compile))
         stack.enter_context(patch.object(torch.Tensor, "is_cuda", True))
         stack.enter_context(patch.object(torch, "_scaled_mm", product))
+        stack.enter_context(patch.object(common, "generation", lambda device: capability // 10))
         stack.enter_context(patch.object(torch, "empty", unpinned))
         stack.enter_context(patch.object(kernels.AdapterPool, "load"))
         for kind in types:
@@ -88,10 +101,14 @@ def main() -> int:
     )
     parser.add_argument("targets", nargs="*", default=[f"sm{number}" for number in SHARED_MEMORY])
     parser.add_argument("--types", nargs="+", default=["auto"], help="`auto` is the target's 16-bit type")
+    parser.add_argument("--once", action="store_true", help="compile a setting for only one model's shape")
     parser.add_argument("--all", action="store_true", help="list every variant, and not only the faults")
     args, faults = parser.parse_args(), 0
     for target in args.targets:
-        limit, found = SHARED_MEMORY[int(target[2:])], list(variants(int(target[2:]), args.types))
+        limit, found = (
+            SHARED_MEMORY[int(target[2:])],
+            list(variants(int(target[2:]), args.types, once=args.once)),
+        )
         for it in found:
             fault = it.error or (f"needs {it.shared:,} bytes of {limit:,}" if it.shared > limit else "")
             faults += bool(fault)

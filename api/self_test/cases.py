@@ -88,7 +88,7 @@ CASES = (
     Case("FP8, LoRA", WIDE_LLAMA, {"quant_algo": "FP8", **FP8_CACHE}, adapters=True, oldest=89),
     Case("FP8 by channel", LLAMA, {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", **FP8_CACHE}, oldest=89),
     Case("INT4", LLAMA, {"quant_algo": "W4A16_AWQ", "group_size": 128}, oldest=80),
-    Case("experts in FP8", QWEN_MOE, {"quant_algo": "FP8", **FP8_CACHE}, oldest=89),
+    Case("Qwen3.5 in FP8", HYBRID, {"quant_algo": "FP8", **FP8_CACHE}, oldest=89),
     Case("experts in FP8 blocks", QWEN_MOE, {"quant_algo": "FP8_PB_WO", **FP8_CACHE}, oldest=89),
     Case("experts in NVFP4", QWEN_MOE, {"quant_algo": "NVFP4"}, oldest=80),
     Case("gpt-oss in MXFP4", GPT_OSS, oldest=80),

@@ -14,8 +14,18 @@ TALLEST_TILE = 128
 
 
 @cache
+def generation(device: torch.device) -> int:
+    """The major compute capability. Triton's interpreter runs Ampere's settings."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 8
+
+
 def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return generation(device) == 9
+
+
+def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """Without them Triton unrolls a dot in float32: large tiles don't fit, and compile slowly."""
+    return dtype != torch.float32 and generation(device) >= 8
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
-from llmctl.runtime.kernels.common import chained, is_hopper
+from llmctl.runtime.kernels.common import chained, has_tensor_cores, is_hopper
 from llmctl.runtime.kernels.delta_args import DeltaNetParams, DeltaNetState
 from llmctl.runtime.kernels.delta_chunked import delta_conv_kernel, delta_list_kernel, delta_solve_kernel
 from llmctl.runtime.kernels.delta_recurrent import SHORT_CHUNK, delta_decode_kernel, delta_short_kernel
@@ -62,7 +62,7 @@ class Scratch(NamedTuple):
 
 
 def delta_tiles(x: torch.Tensor) -> DeltaTiles:
-    if x.dtype == torch.float32:  # Exact float32 GEMMs do not run on the tensor cores, and are unrolled.
+    if not has_tensor_cores(x.device, x.dtype):
         return DeltaTiles(TokenTiles(8), TokenTiles(8), RowTiles(16, 8), RowTiles(16, 4), ScanTiles(32, 4, 1))
     scan = ScanTiles(64, 4, 3 if is_hopper(x.device) else 1)
     return DeltaTiles(TokenTiles(4), TokenTiles(4), RowTiles(32, 8, 64), RowTiles(64, 4, 168), scan)

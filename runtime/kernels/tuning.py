@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from llmctl.runtime.host.integers import cdiv
-from llmctl.runtime.kernels.common import is_hopper, multiprocessors
+from llmctl.runtime.kernels.common import has_tensor_cores, is_hopper, multiprocessors
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.int4 import Int4Linear
 from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
@@ -132,6 +132,8 @@ def decode_tiles(
     """Contexts are split only as far as it takes to occupy the GPU."""
     splits = max(1, min(MAX_SPLITS, 2 * multiprocessors(device) // programs))
     if not is_hopper(device) or dtype == torch.float32:
+        if not has_tensor_cores(device, dtype) and head_dim > 128:
+            return DecodeTiles(16, 4, 1, splits)
         return DecodeTiles(32 if head_dim <= 256 else 16, 4, 3, splits)
     if 0 < window <= SHORT_WINDOW:
         splits = 1
@@ -147,7 +149,9 @@ def prefill_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> Pr
         return PrefillTiles(32, 32, 8, 2, pieces=16)
     if head_dim > 256:
         return PrefillTiles(16, 16, 4, 1, pieces=16)
-    return PrefillTiles(64, 32, 4, 1 if dtype == torch.float32 else 2)
+    if has_tensor_cores(device, dtype):
+        return PrefillTiles(64, 32, 4, 2)
+    return PrefillTiles(64, 32, 4, 1) if head_dim <= 128 else PrefillTiles(16, 16, 4, 1, pieces=16)
 
 
 def linear_tiles(count: int, weight: torch.Tensor, gated: bool) -> LinearTiles | None:

@@ -1,0 +1,40 @@
+"""Every kernel compiles for the GPUs that we can't run, and fits their shared memory."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+KERNELS = {
+    name
+    for file in (ROOT / "runtime/kernels").glob("*.py")
+    for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
+}
+HOPPER_ONLY = {"thin_linear_kernel", "tiled_linear_kernel", "lora_linear_kernel"}
+TARGETS = ["sm75", "sm80", "sm86", "sm89", "sm100", "sm120"]
+
+
+def compiled(*arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tools.other_gpus", *arguments]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return set(result.stdout.split()) & KERNELS
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_setting(target):
+    """Float32 takes no tensor cores, so its settings are compiled for one of the cards with the least room."""
+    found = compiled(target, "--once", "--types", "auto", *["float32"] * (target == "sm86"))
+    assert "prefill_attention_kernel" in found
+    assert int(target[2:]) < 89 or found == KERNELS - HOPPER_ONLY
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_setting_for_each_model_and_type(target):
+    assert compiled(target, "--types", "float16", "float32", *["bfloat16"] * (target != "sm75"))
