@@ -26,8 +26,17 @@ _COUNTED_EXCESS = 4096
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer | None, model: str, max_seq_len: int, vocab_size: int) -> None:
-        self._tokenizer, self._model = tokenizer, model
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        model: str,
+        max_seq_len: int,
+        vocab_size: int,
+        *,
+        openai: bool = False,
+    ) -> None:
+        """With `openai`, all conversations come in the form of OpenAI's API."""
+        self._tokenizer, self._model, self._openai = tokenizer, model, openai
         self._max_seq_len, self._vocab_size = max_seq_len, vocab_size
         self._limit = max_seq_len + _COUNTED_EXCESS
         self._passed_over: set[str] = set()
@@ -46,7 +55,8 @@ class PromptEncoder:
             if has_more:
                 self._warn_of_unused(prompt, key)
             if key == "messages":  # The template writes the special tokens that it wants.
-                prompt = self._need_tokenizer().format_chat(prompt[key], chat_options(prompt), fit_messages)
+                fit = fit_messages if self._openai or _is_openai_s(prompt) else None
+                prompt = self._need_tokenizer().format_chat(prompt[key], chat_options(prompt), fit)
                 add_special_tokens = False
             else:
                 prompt = prompt[key]
@@ -127,6 +137,12 @@ def chat_options(prompt: Mapping[str, Any]) -> dict[str, Any]:
     if prompt.get("tool_choice") == "none":  # A model that sees tools may call them.
         options.pop("tools", None)
     return options
+
+
+def _is_openai_s(chat: Mapping[str, Any]) -> bool:
+    """Whether it has what `apply_chat_template` does not take. Any other reaches the template as written."""
+    messages = chat["messages"] if isinstance(chat["messages"], list | tuple) else ()
+    return chat.get("tool_choice") is not None or not all(isinstance(each, Mapping) for each in messages)
 
 
 def _content_key(prompt: Mapping[Any, Any]) -> str | None:

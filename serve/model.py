@@ -34,7 +34,9 @@ class Model:
         self._max_seq_len = limits.max_seq_len
         self._vocab_size, self._created = checkpoint.config.vocab_size, int(time.time())
         self._defaults = model_defaults(checkpoint.folder)
-        self._encoder = PromptEncoder(self.tokenizer, served.name, limits.max_seq_len, self._vocab_size)
+        self._encoder = PromptEncoder(
+            self.tokenizer, served.name, limits.max_seq_len, self._vocab_size, openai=True
+        )
         setup = Setup(checkpoint, torch.device("cpu"), getattr(torch, ready.dtype), limits, recipe.runtime)
         self._client = Client(setup, self.tokenizer)
         self.executor = AsyncClient(self._client, limits.max_batch_size + served.max_queue)

@@ -47,7 +47,10 @@ def test_a_named_tool_is_called_after_the_reasoning_and_the_chat_goes_on(llm):
     assert any(one.message.reasoning_content for one in output.outputs)
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Done"}
-    as_object, as_dict = (llm.chat([*USER, each, result]) for each in (one.message, one.message.as_dict()))
+    written = [*USER, one.message.as_dict(), result]
+    as_object, as_dict = llm.chat([*USER, one.message, result]), llm.chat(written, tool_choice="none")
+    expected = llm.get_tokenizer().apply_chat_template(written, add_generation_prompt=True, return_dict=False)
+    assert llm.chat(written).prompt_token_ids == expected != as_dict.prompt_token_ids
     shown = f'"arguments": {json.dumps(json.loads(call.function.arguments), ensure_ascii=False)}'
     assert shown in llm.tokenizer.decode(as_object.prompt_token_ids)
     assert as_object.prompt_token_ids == as_dict.prompt_token_ids

@@ -28,7 +28,7 @@ def compiled(*arguments):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_setting(target):
-    """Float32 takes no tensor cores, so its settings are compiled for one of the cards with the least room."""
+    """Float32 takes no tensor cores, so its settings are compiled for just one card with little room."""
     found = compiled(target, "--once", "--types", "auto", *["float32"] * (target == "sm86"))
     assert "prefill_attention_kernel" in found
     assert int(target[2:]) < 89 or found == KERNELS - HOPPER_ONLY
