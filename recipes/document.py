@@ -73,7 +73,7 @@ def parse_value(source: str, text: str) -> Document:
     """One value, as a flag gives it."""
     document = Document(source, text)
     if not text.lstrip().startswith(("[", "{", '"', "'")):
-        document.value = _scalar(text.strip())
+        document.value = scalar(text.strip())
         return document
     try:
         _parse(document, text)
@@ -162,7 +162,7 @@ class _Converter:
         self._count += 1
         _check_limits(node.start_mark.line + 1, depth, self._count)
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else _scalar(node.value)
+            return node.value if node.style else scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         values: dict[str, Any] = {}
@@ -185,7 +185,7 @@ class _Converter:
         return values
 
 
-def _scalar(text: str) -> Any:
+def scalar(text: str) -> Any:
     """YAML 1.2's reading, in which 1e-1 is a number and 010 is ten."""
     words = {"": None, "~": None, "null": None, "true": True, "false": False}
     if text.lower() in words:

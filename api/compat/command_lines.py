@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from llmctl.api.compat.flags import PROGRAMS, SHORT, SUBCOMMANDS, SWITCHES, Program
 from llmctl.api.compat.loading import Stack
-from llmctl.api.compat.translation import is_ours
+from llmctl.api.compat.translation import OUR_KEYWORDS
 from llmctl.recipes.document import MAX_BYTES, Document, parse_value
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.loader import plain, read_keys
@@ -31,6 +31,7 @@ class Imported(NamedTuple):
 def import_commands(script: str, model: str | None = None) -> Imported:
     """Later commands are laid over earlier ones, and `model` over all."""
     stack, lost, ours, limits_in = Stack(None), list[str](), None, "build"
+    converted = None
     for words in _commands(script):
         start = next((at for at, word in enumerate(words) if os.path.basename(word) in PROGRAMS), None)
         if start is None:
@@ -44,16 +45,18 @@ def import_commands(script: str, model: str | None = None) -> Imported:
             if flag in flags
         ]
         ours = " ".join([f"llmctl {program.ours} --recipe RECIPE.yaml", *kept])
-        if (converted := flags.pop("checkpoint_dir", None)) and not (model or "model" in stack.layers.tree):
-            flags["model"] = converted
-            lost.append(
-                "--checkpoint_dir: llmctl can't read TensorRT-LLM's converted checkpoints; "
-                "set `model` to the Hugging Face model that it was made from"
-            )
+        converted = flags.pop("checkpoint_dir", converted)
         _lay(stack, program, flags, limits_in, lost)
         limits_in = "runtime" if name == "trtllm-build" else limits_in
     if ours is None:
         raise InputError(f"no command to import; give a line of {', '.join(PROGRAMS)} in quotes")
+    if converted and not (model or "model" in stack.layers.tree):
+        model = converted
+        lost.insert(
+            0,
+            "--checkpoint_dir: llmctl can't read TensorRT-LLM's converted checkpoints; "
+            "set `model` to the Hugging Face model that it was made from",
+        )
     if model:
         stack.add(Document("--model", {"model": model}), limits_in)
     if "model" not in stack.layers.tree:
@@ -68,7 +71,7 @@ def _lay(stack: Stack, program: Program, flags: dict[str, Any], limits_in: str, 
     """An option file wins over the flags, as it does in TensorRT-LLM."""
     files = [Path(os.path.expanduser(str(flags.pop(name)))) for name in OPTION_FILES if name in flags]
     for name, value in list(flags.items()):
-        if not (program.flags.rule_for(name) or is_ours(name)):
+        if not (program.flags.rule_for(name) or name in OUR_KEYWORDS):
             lost.append(f"--{name}: llmctl has nothing like it")
         elif name not in TEXTS and "$" in str(value):
             lost.append(f"--{name}: its value is a shell variable")

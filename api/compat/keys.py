@@ -17,6 +17,7 @@ from llmctl.api.compat.rules import (
     renamed,
     switch,
     to,
+    word,
 )
 from llmctl.api.compat.sections import (
     BUILD_CONFIG,
@@ -48,13 +49,15 @@ SCHEDULING = note("llmctl starts each request as soon as it fits")
 def _attention_dp(enabled: Any, beside: Values) -> str:
     if not switch(enabled):
         return ANYWAY
-    if beside.get("tensor_parallel_size") == 1:
+    if word(beside.get("tensor_parallel_size")) == 1:
         return "there is only one rank"
     raise LackingError("llmctl has no data-parallel attention; tensor_parallel_size splits the heads")
 
 
 def _same_as(key: str, *unset: Any, lacking: str) -> Rule:
-    return Rule(lambda value, beside: only(*unset, beside.get(key), lacking=lacking).apply(value, beside))
+    return Rule(
+        lambda value, beside: only(*unset, word(beside.get(key)), lacking=lacking).apply(value, beside)
+    )
 
 
 TRTLLM: dict[str, Rule | Table] = {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llmctl.api.compat.keys import KEYWORDS
 from llmctl.api.compat.options import Options
 from llmctl.api.compat.quantization import STORED
-from llmctl.api.compat.rules import Table, summary
+from llmctl.api.compat.rules import Table, summary, word
 from llmctl.api.compat.translation import LIMITS, Setting, Translation
 from llmctl.recipes.document import Document, Key, Place
 from llmctl.recipes.loader import Layers, read_keys
@@ -50,7 +50,10 @@ def load_recipe(
     TensorRT-LLM's options. `values` maps keys, which may be dotted, to values. `overrides` are
     `dotted.key=value` strings.
     """
-    loaded = load(source, extra_options, values or {}, overrides)
+    values = dict(values or {})
+    if word(values.get("quantization")) == "none":  # As in a file, it removes the section.
+        values["quantization"] = None
+    loaded = load(source, extra_options, values, overrides)
     loaded.log_notes()
     return loaded.recipe
 

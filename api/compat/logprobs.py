@@ -56,7 +56,7 @@ class LogprobShaper:
         shaped = self._shape(count, ids, source.prompt_logprobs, source.prompt_top_logprobs, slice(None))
         target.prompt_logprobs = shaped
         if shaped is not None and not isinstance(count, bool):
-            target.prompt_logprobs = [None, *shaped]
+            target.prompt_logprobs = [None, *shaped]  # type: ignore[list-item]
             likeliest = [dict(itertools.islice(place.items(), count)) for place in shaped]
             for output in target.outputs:
                 output.prompt_logprobs = likeliest

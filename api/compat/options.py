@@ -40,6 +40,10 @@ class Options(Section, metaclass=_StandsForItsSection):
     _other: dict[str, Any] = PrivateAttr(default_factory=dict)
     _derived: dict[str, Any] = PrivateAttr(default_factory=dict)
 
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Any) -> None: ...
+
     @property
     def other_keys(self) -> dict[str, Any]:
         return {name: value for name, value in self._other.items() if value != SimpleNamespace()}

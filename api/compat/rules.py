@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmctl.recipes.document import scalar
+
 Values = Mapping[str, Any]
 
 
@@ -84,13 +86,14 @@ def each(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 def word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    """Text in lower case, unless it is a number or a switch that was put in quotes."""
+    return scalar(value.strip().lower()) if isinstance(value, str) and value.strip() else value
 
 
 def switch(value: Any) -> bool:
-    if value not in (True, False):
+    if word(value) not in (True, False):
         raise LackingError("it takes true or false")
-    return bool(value)
+    return bool(word(value))
 
 
 def summary(notes: Mapping[str, str]) -> str:

@@ -60,7 +60,7 @@ class Translation:
                     self._set(ours, Setting(value, path))
             elif rule:
                 self._apply(rule, value, options, ours, path)
-            elif table.home or (table.home == "" and is_ours(ours)):
+            elif table.home or (table.home == "" and _is_ours(ours)):
                 self._set(ours, Setting(value, path))
             else:
                 self.problems[path] = _unknown(path, table)
@@ -120,7 +120,7 @@ class Translation:
 OUR_KEYWORDS = [*Recipe.model_fields, *BuildConfig.model_fields, *RuntimeConfig.model_fields]
 
 
-def is_ours(key: str) -> bool:
+def _is_ours(key: str) -> bool:
     """Also if it belongs in another section, which the recipe's own check then names."""
     return key.partition(".")[0] in {known[-1] for known in keys_of(Recipe)}
 

@@ -28,6 +28,7 @@ def describe_engine(folder: Path) -> dict[str, Any]:
         "folder": str(engine.folder),
         "format_version": manifest.format_version,
         "model": manifest.recipe.model,
+        "revision": manifest.recipe.revision,
         "architecture": checkpoint.config.architecture,
         "weights": "pretrained" if checkpoint.random_seed is None else "random",
         "quantization": {

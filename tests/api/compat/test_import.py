@@ -42,6 +42,12 @@ def test_a_script_becomes_a_recipe_that_lists_what_it_lost(tmp_path, newline):
     assert lost == {"ls", "--visualize_network", *(f"--{flag}" for flag in flags.split())}
 
 
+def test_a_flag_that_is_a_key_of_another_section_is_only_listed():
+    assert imported("trtllm-serve a/b --dataset x")["not_carried"] == [
+        "--dataset: llmctl has nothing like it"
+    ]
+
+
 def test_a_build_alone_says_that_its_checkpoint_is_no_model():
     found = imported("trtllm-build --checkpoint_dir ./ckpt --max_num_tokens 99")
     assert found["recipe"] == {"model": "./ckpt", "build": {"max_num_tokens": 99}}

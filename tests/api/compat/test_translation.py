@@ -105,6 +105,8 @@ def test_what_llmctl_lacks_is_refused_by_line_and_with_the_reason(with_file):
         ({"tokens_per_block": 16, "build": {"tokens_per_block": 32}}, "build.tokens_per_block", 16),
         ({"max_model_len": 99, "max_seq_len": None}, "build.max_seq_len", 99),
         ({"max_seq_len": None, "max_model_len": 99}, "build.max_seq_len", 99),
+        ({"enforce_eager": "True", "pipeline_parallel_size": "1"}, "runtime.use_cuda_graph", False),
+        ({"tokenizer": "A/B", "model": "A/B"}, "model", "A/B"),
         ({"enforce_eager": True}, "runtime.use_cuda_graph", False),
         ({"cuda_graph_config": None}, "runtime.use_cuda_graph", False),
         ({"enable_prefix_caching": False}, "runtime.kv_cache_config.enable_block_reuse", False),
@@ -150,6 +152,10 @@ def test_calibration_counts_only_where_something_is_quantized():
     assert recipe_of("fp8", calib_config=calib).quantization.calibration.samples == 8
     loaded = load("fp8", None, {"quant_config": QuantConfig(), "calib_config": calib})
     assert (loaded.recipe.quantization, list(loaded.notes)) == (None, ["calib_config"])
+
+
+def test_none_as_a_value_removes_a_recipes_quantization():
+    assert load_recipe("fp8", values={"quantization": "none"}).quantization is None
 
 
 def test_two_spellings_must_agree():
