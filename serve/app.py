@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import FastAPI, Response
 from msgspec.json import encode
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from llmctl import __version__
 from llmctl.serve.errors import HANDLERS, ApiError
@@ -61,7 +61,7 @@ def create_app(model: Model, api_key: str | None) -> FastAPI:
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:
-        return Response(generate_latest(model.executor.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(model.executor.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import uvloop
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from starlette.types import Receive, Scope, Send
 
 from llmctl.recipes.errors import LlmctlError
@@ -88,7 +88,7 @@ class Gateway:
         @app.get("/metrics")
         async def metrics() -> Response:
             merged = _Merged(family for each in await self._ask_all("metrics") for family in each)
-            return Response(generate_latest(merged), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+            return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
 
         app.mount("", self._forward)
         return app
