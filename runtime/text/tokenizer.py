@@ -185,17 +185,18 @@ class Tokenizer:
                 f"outside the model's vocabulary of {vocab_size}; remove it from the text"
             )
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:  # The batch call frees the GIL.
         if len(text) > MAX_CHARACTERS:
             raise too_long()
         try:
             text.encode()
-            encoded = self._backend.encode(text, add_special_tokens=add_special_tokens)
+            if self._is_python:
+                return self._backend.encode(text, add_special_tokens=add_special_tokens)
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at character {error.start}; use UTF-8") from None
         except Exception as error:  # The `tokenizers` library raises nothing more specific.
             raise InputError(f"the tokenizer can't take the text {text[:40]!r}: {error}") from error
-        return encoded if self._is_python else encoded.ids
 
     def _chat_by_transformers(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> list[int]:
         with self._original_lock:  # Truncation is a setting that it changes in place.
