@@ -27,7 +27,7 @@ test-gpu: install
 
 # Too slow or too large for CI.
 test-heavy: install
-	$(VENV)/bin/pytest -m 'heavy and not gpu'
+	$(VENV)/bin/pytest -m heavy
 
 # The last two lines fail if a tool that is given a single file can't follow its imports.
 lint:
