@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,9 +16,8 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.host.progress import progress
 from llmctl.runtime.scheduler.params import SamplingParams
+from llmctl.runtime.scheduler.prefix_index import PARTIAL_CANDIDATES
 from llmctl.runtime.scheduler.request import RequestOutput
-
-logger = logging.getLogger(__name__)
 
 SCORING = SamplingParams(max_tokens=1, prompt_logprobs=True, top_logprobs=1, detokenize=False)
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -106,7 +104,7 @@ class EngineLM(TemplateLM):
         """Only a continuation needs logits, so its context may come from the prefix cache."""
         requests: dict[int, RequestOutput] = {}
         with progress("Scoring", len(pairs)) as advance:
-            for wave in self._waves(pairs):
+            for wave in _waves(pairs):
                 for index in wave:
                     context, continuation = pairs[index]
                     prompt = self._cut(context, len(continuation) + 1) + continuation
@@ -123,25 +121,6 @@ class EngineLM(TemplateLM):
             for request, (_, continuation) in zip(ordered, pairs, strict=True)
         ]
 
-    def _waves(self, pairs: list[Pair]) -> Iterator[list[int]]:
-        """One choice of each of some questions, and then their other choices, which find the question cached.
-
-        The last block of a question is offered for reuse only once its request has ended.
-        """
-        choices = defaultdict(list)
-        for index, (context, _) in enumerate(pairs):
-            choices[tuple(context)].append(index)
-        limits, room = self._executor.setup.limits, self._executor.memory_plan.cache_tokens // 4
-        questions: list[list[int]] = []
-        held = 0
-        for number, (question, indices) in enumerate(choices.items(), start=1):
-            questions.append(indices)
-            held += len(question) + limits.tokens_per_block
-            if number == len(choices) or len(questions) == limits.max_batch_size or 0 < room < held:
-                yield [indices[0] for indices in questions]
-                yield [index for indices in questions for index in indices[1:]]
-                questions, held = [], 0
-
     def _cut(self, context: list[int], more: int) -> list[int]:
         """As much of a context's end as leaves room for so many more tokens."""
         if (room := self._max_seq_len - more) < 1:
@@ -157,3 +136,19 @@ class EngineLM(TemplateLM):
         self.num_cached += sum(request.cached_tokens for request in requests)
         for request in requests:
             self.digest.update(repr(request.prompt_token_ids).encode())
+
+
+def _waves(pairs: list[Pair]) -> Iterator[list[int]]:
+    """One choice of each of some questions, and then their other choices, which find the question cached.
+
+    A question's last block is offered for reuse only once its request has ended, and among the newest few.
+    """
+    choices = defaultdict(list)
+    for index, (context, _) in enumerate(pairs):
+        choices[tuple(context)].append(index)
+    yield [indices[0] for indices in choices.values() if len(indices) == 1]
+    questions = [indices for indices in choices.values() if len(indices) > 1]
+    for start in range(0, len(questions), PARTIAL_CANDIDATES):
+        some = questions[start : start + PARTIAL_CANDIDATES]
+        yield [indices[0] for indices in some]
+        yield [index for indices in some for index in indices[1:]]
