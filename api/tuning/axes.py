@@ -29,7 +29,7 @@ LEAST_TOKENS = 256
 
 @dataclass
 class Axes:
-    """The first value of a setting that is no number, and the largest limit, are the recipe's own."""
+    """A run-time setting's first value is the recipe's own, unless it is the load or is swept."""
 
     values: dict[str, list[Any]] = field(default_factory=dict)
     swept: Collection[str] = ()
@@ -82,9 +82,8 @@ class Axes:
         bench = recipe.bench
         if bench.concurrency or bench.request_rate or CONCURRENCY in self.swept or RATE in self.swept:
             if CONCURRENCY not in self.swept:
-                self.values[BATCH] = ladder(
-                    min(bench.concurrency or limits.max_batch_size, limits.max_batch_size)
-                )
+                most = min(bench.concurrency or limits.max_batch_size, limits.max_batch_size)
+                self.values[BATCH] = ladder(most)[::-1]
         else:
             self.values[CONCURRENCY] = ladder(limits.max_batch_size)
         if recipe.runtime.enable_chunked_prefill:

@@ -55,5 +55,6 @@ class Budget:
 
     @property
     def _start(self) -> float:
+        """The first start also compiles kernels and loads the weights, so later ones take a part of it."""
         starts = [run["start_s"] for trial in self.record.trials for run in trial.runs if run["start_s"]]
-        return statistics.median(starts or [0])
+        return statistics.median(starts[1:]) if starts[1:] else sum(starts) / 3

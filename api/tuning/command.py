@@ -41,6 +41,7 @@ from llmctl.runtime.text.tokenizer import load_tokenizer
 logger = logging.getLogger(__name__)
 
 DEFAULT_BUDGET = 600.0
+BETWEEN_TOKENS = ("tpot_ms", "itl_ms", "accepted_tokens_per_step")
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,11 @@ def tune(
     tokenizer = load_tokenizer(source.folder, recipe.trust_remote_code) if recipe.bench.dataset else None
     limits = Limits.resolve(source.config, recipe.build, recipe.runtime)
     requests = Requests(recipe.bench, Target(source.config.vocab_size, limits, tokenizer, card.is_gpu))
+    named = goal.metric, *(gate.metric for gate in goal.gates)
+    if requests.shape.output_tokens == 1 and (
+        gaps := [name for name in named if name.startswith(BETWEEN_TOKENS)]
+    ):
+        raise InputError(f"{gaps[0]} needs requests with two output tokens or more; raise --osl")
     space = Space(recipe, source, card, axes, requests)
     fresh = Record(space.precisions())
     _require_any(fresh)

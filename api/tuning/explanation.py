@@ -56,7 +56,8 @@ def _of_a_winner(search: Search, winner: Trial, ties: list[Trial]) -> Iterator[t
     elif leads[passing[0]] > 0:
         choice = f"It ties for {best}, and ties go to the more accurate precision and the plainer setting."
     yield "Choice", f"{len(passing)} of {len(record.trials)} trials met the limits. {choice}"
-    unseen = f"requests{' and texts' * bool(search.texts)} that the search never saw"
+    texts = " and texts" if record.precisions[winner.precision].held_out else ""
+    unseen = f"requests{texts} that the search never saw"
     yield "Check", f"It met them again in {len(winner.runs) - 1} runs of its final recipe, on {unseen}."
     if ties:
         named = ", ".join(_number(search, trial) for trial in ties[:MOST_NAMED])

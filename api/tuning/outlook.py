@@ -71,11 +71,11 @@ class Outlook:
         ]
         step_times = np.array([each.ideal.expected["tpot_ms"] for each in self.candidates])
         self._predictor = Predictor(self._settings, step_times)
-        # Policies seldom gain much. Changed together with everything else, they would only blur the picture.
-        policies = (
-            {keys.CAPACITY, keys.CHUNKING} & space.changes(each.setting).keys() for each in self.candidates
+        # These seldom gain much. Changed together with everything else, they would only blur the picture.
+        minor = {keys.CAPACITY, keys.CHUNKING, keys.BATCH}
+        self._priors = np.array(
+            [0.5 if minor & space.changes(each.setting).keys() else 1.0 for each in self.candidates]
         )
-        self._priors = np.array([0.5 if changed else 1.0 for changed in policies])
 
     def of_precision(self, name: str) -> np.ndarray:
         return self._names == name
@@ -173,7 +173,9 @@ class Outlook:
         rates = space.card.rates.times(sizing.recipe.build.tensor_parallel_size if space.card.is_gpu else 1)
         forecast = Forecast(ModelCost(sizing.whole.config, stored), rates, space.requests.shape)
         held, bench, candidates = sizing.max_sequences(space.length), space.base.bench, []
-        for setting in space.settings(precision):
+        # On a CPU, a resumed search may have other memory free, and so other settings than its trials had.
+        tried = (trial.setting for trial in self._record.trials if trial.precision == precision.name)
+        for setting in {repr(each): each for each in (*space.settings(precision), *tried)}.values():
             concurrency = setting.get(keys.CONCURRENCY, bench.concurrency)
             rate = setting.get(keys.RATE, bench.request_rate)
             load = Load(

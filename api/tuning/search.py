@@ -68,7 +68,7 @@ class Search:
 
         def loss(trial: Trial) -> float:
             accuracy = self.record.precisions[trial.precision].accuracy
-            return accuracy.get("kl_divergence", accuracy.get("perplexity", 0))
+            return accuracy.get("kl_divergence", accuracy.get("perplexity", math.inf))
 
         def plainness(trial: Trial) -> tuple[bool, int, int]:
             load = trial.setting.get(keys.CONCURRENCY) or 0
@@ -122,7 +122,7 @@ class Search:
         """A precision that turns out to miss an accuracy limit still gets this trial, for the report."""
         precision, trial = candidate.precision, Trial(candidate.precision.name, candidate.setting)
         if precision.setup_seconds is None:
-            with self._step(precision.name, precision, "dropped", "can't be made: "):
+            with self._step(precision.name, precision, "dropped", "failed: "):
                 self._set_up(precision)
             if precision.setup_seconds is None:
                 return
@@ -140,11 +140,16 @@ class Search:
         recipe, started = self.space.recipe(precision), self.lab.clock()
         logger.info("Building %s", precision.name)
         self.lab.build(recipe)
-        if self.texts:
-            built = self.lab.clock()
-            precision.accuracy = self.lab.accuracy(recipe, self.texts[0], ())
-            self.record.accuracy_seconds = self.lab.clock() - built
-            self._log(precision.name, precision.accuracy)
+        built = self.lab.clock()
+        try:
+            if self.texts:
+                precision.accuracy = self.lab.accuracy(recipe, self.texts[0], ())
+                self.record.accuracy_seconds = self.lab.clock() - built
+                self._log(precision.name, precision.accuracy)
+        except MeasurementError as error:  # Such as when the unquantized model does not fit beside it.
+            if self.goal.accuracy_metrics:
+                raise
+            logger.warning("%s goes on without its accuracy: %s", precision.name, error)
         precision.setup_seconds = self.lab.clock() - started
 
     def _rescue(self, precision: Precision) -> None:
@@ -171,7 +176,7 @@ class Search:
         recipe = self.space.final_recipe(precision, trial.setting)
         self.lab.deadline = math.inf
         with self._step(name, trial, "error"):
-            if self.texts and (not precision.held_out or recipe.backend != "torch"):
+            if self.texts and precision.accuracy and (not precision.held_out or recipe.backend != "torch"):
                 precision.held_out = self.lab.accuracy(recipe, self.texts[1], ())
                 self._log(f"{name} on other texts", precision.held_out)
             if not precision.is_accurate(self.goal):

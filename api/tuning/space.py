@@ -144,11 +144,10 @@ class Space:
 
     def changes(self, setting: Setting) -> Setting:
         """Without the values that are the recipe's own."""
-        load = keys.CONCURRENCY, keys.RATE, keys.BATCH
         return {
             key: value
             for key, value in setting.items()
-            if key in load or key in self.axes.swept or value != self.axes.values[key][0]
+            if key == keys.CONCURRENCY or key in self.axes.swept or value != self.axes.values[key][0]
         }
 
     def _algo(self, setting: Setting) -> str | None:
@@ -168,7 +167,7 @@ class Space:
             if key not in (keys.ALGO, keys.KV_CACHE, keys.KV_DTYPE)
         }
         weights = others.pop("dtype", sizing.dtype) if algo == "none" else algo
-        return ", ".join([weights, *["fp8 KV"] * ("fp8" in cache), *filter(None, [label(others)])])
+        return ", ".join([str(weights), *["fp8 KV"] * ("fp8" in cache), *filter(None, [label(others)])])
 
 
 def label(setting: Setting) -> str:

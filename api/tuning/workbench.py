@@ -18,6 +18,7 @@ from llmctl.bench.rates import rates_of
 from llmctl.bench.report import Report, flatten
 from llmctl.bench.workload import Workload
 from llmctl.recipes.loader import load_recipe
+from llmctl.recipes.runtime_options import CUDA_GRAPH_CONFIG, RuntimeConfig
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.backends.device import default_device
@@ -76,6 +77,13 @@ class Workbench:
         assert reference
         return layer_costs(executor, reference, texts.texts)
 
+    def close(self) -> None:
+        """Let go of the device's memory. A later measurement loads what it needs."""
+        self._weights = None
+        self._stop()
+        self._drop_reference()
+        _release_memory()
+
     def _scorers(
         self, recipe: Recipe, texts: Texts, *, swapping: bool
     ) -> tuple[InprocClient, InprocClient | None]:
@@ -87,6 +95,7 @@ class Workbench:
             "max_num_tokens": min(SCORING_TOKENS, recipe.build.max_num_tokens),
             "max_seq_len": min(texts.max_length + 1, longest or engine.checkpoint.config.max_positions),
             "use_cuda_graph": False,
+            **{key: RuntimeConfig.model_fields[key].default for key in CUDA_GRAPH_CONFIG.values()},
             "enable_chunked_prefill": True,
             "speculative_config": None,
         }
@@ -98,10 +107,7 @@ class Workbench:
 
     def _engine(self, recipe: Recipe) -> Engine:
         if (key := _engine_key(recipe)) not in self._engines:
-            self._stop()  # Calibrating needs the device's memory.
-            self._weights = None
-            self._drop_reference()
-            _release_memory()
+            self.close()  # Calibrating needs the device's memory.
             self._engines[key] = pipeline.engine_for(recipe)
             _release_memory()
         return self._engines[key]

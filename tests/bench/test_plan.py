@@ -28,6 +28,7 @@ MODELS = {
     "llama": save_tiny_model,
     "gemma3": partial(save_tiny_model, model_type="gemma3_text", **WINDOWS),
     "granitemoe": partial(tiny_experts, name="granitemoe"),
+    "gemma4-moe": partial(tiny_experts, name="gemma4-moe"),
     "hybrid": partial(tiny_hybrid, moe=True),
     "hybrid-blocks": tiny_hybrid_in_blocks,
     "experts-blocks": tiny_fp8,

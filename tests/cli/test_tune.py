@@ -63,6 +63,8 @@ def test_its_recipe_builds_and_holds_its_limits(cli):
         ("--eval-dataset texts.txt --sweep concurrency=1,2 --concurrency 4", "by a flag and by --sweep"),
         ("--eval-dataset texts.txt --dataset texts.txt --num-requests 2", "keeps half"),
         ("--eval-dataset texts.txt --isl 4000", "max_seq_len"),
+        ("--eval-dataset texts.txt --osl 1 --minimize tpot_ms.p50", "two output tokens"),
+        ("--eval-dataset texts.txt --sweep quantization.algo=8", "quantization.algo"),
         ("--model quantized --require kl_divergence<=1", "name that model with --reference"),
     ],
 )

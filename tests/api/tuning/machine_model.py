@@ -17,6 +17,7 @@ from llmctl.api.tuning.texts import AccuracyOptions
 from llmctl.bench.cards import CARDS
 
 LLAMA_8B = "llama-3.1-8b-fp8-random.yaml"
+SHORT = {"isl": 100, "osl": 20}
 STEP_MS = {"none": (5.9, 0.0215), "fp8": (3.1, 0.0122), "int4_awq": (2.3, 0.027)}
 """For each algo: what reading the weights takes, and what each token's arithmetic does."""
 

@@ -12,10 +12,12 @@ import pytest
 
 from llmctl import load_recipe
 from llmctl.api.tuning.lab import Lab, MeasurementError, OutOfTimeError
+from llmctl.api.tuning.texts import Texts
 from llmctl.api.tuning.workbench import Workbench
 from llmctl.bench.workload import Workload
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from tests.api.tuning.unruly import Unruly
+from tests.expert_models import WIDE, tiny_experts, tiny_fp8
 
 
 def test_whatever_ends_a_measurement_the_next_one_runs(caplog):
@@ -58,3 +60,14 @@ def test_weights_are_loaded_once_for_all_run_time_settings(tiny_llama, monkeypat
     assert len(loads) == 1
     assert [bool(run["start_s"]) for run in runs] == [True, False, True, True]
     assert [run["peak_batch"] for run in runs] == [4, 2, 2, 1]
+
+
+def test_experts_are_borrowed_with_their_layer(tmp_path):
+    plain, workbench = tiny_experts(tmp_path / "plain", "qwen3_moe", **WIDE), Workbench()
+    recipe = load_recipe(values={"model": tiny_fp8(tmp_path / "fp8"), "backend": "torch"})
+    texts = Texts("agreement", "", ["One story goes on for a while."], [], 64, str(plain))
+    none, dense, both = (
+        workbench.accuracy(recipe, texts, kept)["kl_divergence"] for kept in ([], [1], [0, 1])
+    )
+    assert (min(none, dense) > 1e-3, both) == (True, 0)
+    assert workbench.layer_costs(recipe, texts)[0] == pytest.approx(dense)

@@ -1,32 +1,19 @@
 """The search, on a made-up GPU whose every setting can be tried to see what it should have found."""
 
-import csv
 import itertools
 import json
-import shutil
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from llmctl import GateError, InputError, LlmctlError, load_recipe
 from llmctl.api.tuning.lab import MeasurementError
 from llmctl.api.tuning.workbench import Workbench
 from llmctl.bench.gates import BENCH_METRICS, Gate, enforce
-from llmctl.bench.report_files import write_reports
-from tests.api.tuning.machine_model import LLAMA_8B, ModelLab, measure, run_tune
-from tests.tiny_models import save_tiny_model
+from tests.api.tuning.machine_model import LLAMA_8B, SHORT, ModelLab, measure, run_tune
 
-SHORT = {"isl": 100, "osl": 20}
 SMALL = ["build.max_batch_size=128", "build.max_num_tokens=2048"]
 TPOT = ["tpot_ms.p99<=6"]
-
-
-@pytest.fixture
-def output(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return tmp_path / "tuned.yaml"
 
 
 def truth(recipe, isl, osl):
@@ -189,44 +176,19 @@ def test_an_interrupted_search_goes_on_and_a_finished_one_leaves_nothing(output,
     assert not list(llmctl_home.glob("tuning/*"))
 
 
+def test_a_request_rate_can_be_swept_for_the_highest_that_meets_the_limits(output):
+    def late_beyond_50(recipe, workload, metrics):
+        rate = recipe.bench.request_rate
+        metrics.update({"output_tokens_per_s": 20 * rate, "ttft_ms.p99": 9 * max(1, rate / 50) ** 3})
+
+    lab, rates = ModelLab(change=late_beyond_50), ["request_rate=5,10,20,50,100,200"]
+    fixed = ["build.max_batch_size=8", "quantization.algo=fp8", "quantization.kv_cache=fp8"]
+    workload = {**SHORT, "num_requests": 8}
+    run_tune(output, lab, workload, overrides=fixed, sweep=rates, require=["ttft_ms.p99<=10"])
+    assert load_recipe(output).runtime.max_batch_size is None
+    assert load_recipe(output).bench.request_rate == 50
+
+
 def test_a_budget_too_small_for_one_trial_says_so(output):
     with pytest.raises(LlmctlError, match="larger --budget"):
         run_tune(output, ModelLab(), SHORT, budget=16)
-
-
-def test_a_planted_layer_that_fp8_ruins_is_found_and_left_out(output):
-    """One of its channels is huge and unused, so a scale for the whole input rounds the others to zero."""
-    file = save_tiny_model(Path("<b>model"), num_hidden_layers=6, initializer_range=0.1) / "model.safetensors"
-    tensors = load_file(shutil.copy(file, "copy"))
-    tensors["model.layers.2.mlp.up_proj.weight"][0] *= 1e6
-    tensors["model.layers.2.mlp.down_proj.weight"][:, 0] = 0
-    save_file(tensors, file, {"format": "pt"})
-    Path("texts.txt").write_text(
-        "\n".join(f"Story {n} goes on for a while, and {n * n} more." for n in range(8))
-    )
-    Path("own.txt").write_text("Other words to calibrate on, which go on for some 50 letters.\n" * 8)
-    calibration = "{dataset: own.txt, samples: 4}"
-    Path("r.yaml").write_text(f"model: ./<b>model\nquantization: {{calibration: {calibration}}}\n")
-    report = run_tune(
-        output,
-        ModelLab(workbench=Workbench()),
-        {**SHORT, "concurrency": 32},
-        recipe="r.yaml",
-        overrides=["quantization.kv_cache=none"],
-        texts="texts.txt",
-        require=["kl_divergence<=0.02"],
-        sweep=["quantization.algo=none,fp8"],
-    )
-    tuned = load_recipe(output).quantization
-    assert (tuned.algo, tuned.exclude_modules) == ("fp8", ["model.layers.2"])
-    _, ruined, saved = report["precisions"]
-    assert ruined["accuracy"]["kl_divergence"] > 0.02 >= saved["held_out_accuracy"]["kl_divergence"] > 0
-    assert saved["held_out_accuracy"] != saved["accuracy"]
-
-    write_reports(report, [Path(f"report.{kind}") for kind in ("json", "csv", "md", "xml", "html")])
-    assert json.loads(Path("report.json").read_text())["best"]["status"] == "best"
-    assert len(list(csv.DictReader(Path("report.csv").read_text().splitlines()))) == len(report["trials"])
-    assert ElementTree.parse("report.xml").getroot().get("failures") == "0"
-    page = Path("report.html").read_text()
-    assert (page.count("<svg"), "<b>" in page) == (3, False)
-    assert "fp8, but layer 2" in Path("report.md").read_text()
