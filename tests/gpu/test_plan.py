@@ -1,4 +1,4 @@
-"""`plan` against what a start takes of a real GPU."""
+"""`plan` against what a start takes of a real GPU, which nothing else may use meanwhile."""
 
 from contextlib import closing
 
@@ -8,7 +8,7 @@ import torch
 import llmctl
 from llmctl.api import pipeline
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.heavy]
 
 
 @pytest.mark.parametrize(
