@@ -20,7 +20,8 @@ class Choice(ABC):
     def take(self) -> dict[str, Any]:
         """What is new since the last call."""
         output = self._output
-        choice = {"index": self._index, "logprobs": None, "finish_reason": output.finish_reason}
+        choice: dict[str, Any] = {"index": self._index, "logprobs": None}
+        choice["finish_reason"] = output.finish_reason
         if self._with_ids:
             choice["token_ids"] = output.token_ids[self._num_tokens :]
             if self._is_first:
@@ -38,8 +39,8 @@ class Choice(ABC):
 
     def _new_scores(self) -> list[Scored]:
         output, start = self._output, self._num_tokens
-        columns = output.token_ids, output.logprobs or [], output.top_logprobs or []
-        return list(itertools.zip_longest(*(column[start:] for column in columns)))
+        logprobs, tops = output.logprobs or [], output.top_logprobs or []
+        return list(itertools.zip_longest(output.token_ids[start:], logprobs[start:], tops[start:]))
 
 
 class CompletionChoice(Choice):

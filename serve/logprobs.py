@@ -83,7 +83,7 @@ class CompletionLogprobs:
     def describe(self, scored: Iterable[Scored]) -> dict[str, list]:
         columns: dict[str, list] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, logprob, top in scored:
-            spelling, likeliest = self._spell(token), {}
+            spelling, likeliest = self._spell(token), dict[str, float | None]()
             for each, own in {**(top or {}), token: logprob}.items():
                 likeliest.setdefault(self._spell(each).text, _finite(own))
             row = spelling.text, _finite(logprob), None if logprob is None else likeliest, self._offset
