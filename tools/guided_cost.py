@@ -7,6 +7,8 @@ Nothing is downloaded. The vocabulary is made of the commonest pieces of `transf
 """
 
 import argparse
+import gc
+import itertools
 import json
 import random
 import re
@@ -16,6 +18,7 @@ from array import array
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -30,7 +33,8 @@ from llmctl.runtime.text.grammar_trial import Vocabulary, start_matcher
 from llmctl.runtime.text.guided import serialize
 from llmctl.runtime.text.tokenizer import Tokenizer
 
-BATCH, PROMPT, LENGTH, REPEATS = 64, 128, 200, 2
+RECIPE = "llama-3.1-8b-fp8-random.yaml"
+BATCH, PROMPT, LENGTH, REPEATS = 64, 128, 200, 3
 VOCAB, NUM_SPECIAL = 128_256, 256
 PIECE = r"[^\r\nA-Za-z0-9]?[A-Za-z]+|[0-9]{1,3}| ?[^\sA-Za-z0-9]+[\r\n]*|\s*[\r\n]+|\s+"
 STRINGS: dict[str, dict[str, Any]] = {"free strings": {}, "bounded strings": {"maxLength": 60}}
@@ -46,8 +50,8 @@ def stand_in_tokenizer() -> Tokenizer:
     split = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = [split.pre_tokenize_str(piece)[0][0] for piece, _ in counts.most_common() if len(piece) <= 32]
     parts = [part for size in range(2, 12) for word in words for part in (word[:size], word[-size:])]
-    pieces = list(dict.fromkeys([*sorted(split.alphabet()), *words, *parts]))[: VOCAB - NUM_SPECIAL]
-    assert len(pieces) == VOCAB - NUM_SPECIAL, len(pieces)
+    spare = map("".join, itertools.product(ascii_lowercase, repeat=4))  # For a smaller `transformers`.
+    pieces = list(dict.fromkeys([*sorted(split.alphabet()), *words, *parts, *spare]))[: VOCAB - NUM_SPECIAL]
     model = tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, [], ignore_merges=True)
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
@@ -107,44 +111,63 @@ def host_cost(tokenizer: Tokenizer) -> None:
         )
 
 
-def device_cost(tokenizer: Tokenizer, recipe_name: str) -> None:
+def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int) -> None:
+    """Random weights seldom close a free string, so it is the bounded ones that go through the schema."""
     from llmctl.api import pipeline
 
-    recipe = load_recipe(
-        recipe_name, overrides=[f"runtime.max_batch_size={BATCH}", "runtime.max_seq_len=512"]
-    )
-    client = pipeline.engine_for(recipe).start(recipe, tokenizer=tokenizer)
+    recipe = load_recipe(recipe_name, values={"runtime.max_batch_size": batch, "runtime.max_seq_len": 512})
+    client, seeds = pipeline.engine_for(recipe).start(recipe, tokenizer=tokenizer), itertools.count()
     client.executor.guidance.prepare()
+    gc.freeze()  # As the server does.
 
-    def tokens_per_second(string: dict[str, Any] | None, seed: int) -> float:
-        prompts = np.random.default_rng(seed).integers(1000, 30000, (BATCH, PROMPT)).tolist()
-        started, requests = time.perf_counter(), []
-        for number, prompt in enumerate(prompts):
-            guided = None if string is None else schema(number, string)
-            params = SamplingParams(max_tokens=LENGTH, guided_decoding=guided, ignore_eos=not guided)
-            requests.append(client.submit(prompt, params))
+    def timed(name: str, string: dict[str, Any] | None, first: int = 0, length: int = LENGTH) -> float:
+        """Tokens a second, from the first submission to the last token. `first` numbers the schemas."""
+        seed = next(seeds)
+        prompts = np.random.default_rng(seed).integers(1000, 30000, (batch, PROMPT)).tolist()
+        forms = [None if string is None else schema(first + number, string) for number in range(batch)]
+        params = [
+            SamplingParams(
+                max_tokens=length,
+                temperature=1,
+                seed=seed * batch + n,
+                guided_decoding=form,
+                ignore_eos=not form,
+            )
+            for n, form in enumerate(forms)
+        ]
+        started = time.perf_counter()
+        outputs = [client.submit(*each).outputs[0] for each in zip(prompts, params, strict=True)]
         while client.has_work:
             client.step()
-        assert all(len(request.outputs[0].token_ids) == LENGTH for request in requests)
-        return BATCH * LENGTH / (time.perf_counter() - started)
+        seconds, count = time.perf_counter() - started, sum(len(each.token_ids) for each in outputs)
+        steps = 1e3 * np.diff(outputs[-1].token_times)
+        print(
+            f"  {name:30} {count / seconds:7,.0f} tokens/s, {count:,} tokens; first token after "
+            f"{1e3 * (outputs[-1].token_times[0] - started):.0f} ms, "
+            f"step p50 {np.median(steps):.2f} ms, p99 {np.percentile(steps, 99):.2f}",
+            flush=True,
+        )
+        return count / seconds
 
     cases = {"no schema": None, **STRINGS}
-    rounds = [[tokens_per_second(each, seed) for each in cases.values()] for seed in range(1 + REPEATS)]
-    medians = list(map(statistics.median, zip(*rounds[1:], strict=True)))
-    for name, first, rate in zip(cases, rounds[0], medians, strict=True):
-        print(
-            f"{name:16} {rate:7,.0f} tokens/s, {rate / medians[0] - 1:+.1%}; "
-            f"the first time, with compiling: {first:,.0f}"
-        )
+    for name, string in cases.items():
+        timed(f"warm-up, {name}", string, length=20)
+    rounds = [{name: timed(name, string) for name, string in cases.items()} for _ in range(REPEATS)]
+    rates = {name: statistics.median(each[name] for each in rounds) for name in cases}
+    for name, string in STRINGS.items():
+        rates[f"{name}, to compile"] = timed(f"{name}, to compile", string, first=batch)
+    for name, rate in rates.items():
+        print(f"{name:32} {rate:7,.0f} tokens/s, {rate / rates['no schema'] - 1:+.1%}", flush=True)
     client.close()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--host", action="store_true")
-    parser.add_argument("--recipe", default="llama-3.1-8b-fp8-random.yaml")
+    parser.add_argument("--recipe", default=RECIPE, help=f"with random weights, and {VOCAB:,} tokens")
+    parser.add_argument("--batch", type=int, default=BATCH, help="without --host")
     args = parser.parse_args()
     if args.host:
         host_cost(stand_in_tokenizer())
     else:
-        device_cost(stand_in_tokenizer(), args.recipe)
+        device_cost(stand_in_tokenizer(), args.recipe, args.batch)

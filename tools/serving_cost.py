@@ -8,6 +8,7 @@ server and the client are two more processes. Nothing is downloaded.
 """
 
 import argparse
+import itertools
 import json
 import shutil
 import socket
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -32,14 +34,9 @@ from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.serve import executor_process
 from llmctl.serve.options import HttpOptions, Served
+from tools.guided_cost import RECIPE, VOCAB, stand_in_tokenizer
 
-RECIPE, VOCAB = "llama-3.1-8b-fp8-random.yaml", 128_256
 LIMITS = Limits(max_batch_size=128, max_num_tokens=8192, max_seq_len=2048, tokens_per_block=64)
-WORKLOADS = {
-    "warm-up": BenchConfig(isl=1000, osl=4, num_requests=24, temperature=1),
-    "128 clients": BenchConfig(isl=1000, osl=200, concurrency=128, num_requests=256, temperature=1),
-    "1 client": BenchConfig(isl=1000, osl=2, concurrency=1, num_requests=40, temperature=1),
-}
 PROGRAM = [sys.executable, "-m", "tools.serving_cost"]
 
 
@@ -74,25 +71,49 @@ class SleepingRunner:
         pass
 
 
-def recipe_in(folder: Path) -> Recipe:
+def recipe_of(args: argparse.Namespace) -> Recipe:
     limits = {f"build.{key}": getattr(LIMITS, key) for key in ("max_batch_size", "max_seq_len")}
-    return load_recipe(RECIPE, values={"model": str(folder), **limits})
+    return load_recipe(args.recipe, values={"model": str(args.folder), **limits})
 
 
-def time_all(run: Callable[[Workload], Run], processes: dict[str, psutil.Process]) -> dict[str, Any]:
-    results = {}
-    for name, config in WORKLOADS.items():
+def time_all(
+    way: str, run: Callable[[Workload], Run], processes: dict[str, psutil.Process], clients: int
+) -> tuple[float, float]:
+    """Tokens a second with all the clients, and the median time to a lone client's first token."""
+    seeds = itertools.count()
+
+    def timed(osl: int, concurrency: int, count: int) -> tuple[dict[str, Any], dict[str, float]]:
+        config = BenchConfig(
+            isl=1000, osl=osl, concurrency=concurrency, num_requests=count, temperature=1, seed=next(seeds)
+        )
         workload = make_workload(config, Target(VOCAB, LIMITS, None, on_gpu=True))
         before = {role: sum(each.cpu_times()[:2]) for role, each in processes.items()}
-        found = results[name] = measure(run(workload), config.goodput)
-        found["cpu_us"] = {
-            role: round(1e6 * (sum(each.cpu_times()[:2]) - before[role]) / found["output_tokens"], 1)
-            for role, each in processes.items()
-        }
-    return results
+        found = measure(run(workload), config.goodput)
+        return found, {role: sum(each.cpu_times()[:2]) - before[role] for role, each in processes.items()}
+
+    def shares(seconds: dict[str, float], scale: float) -> str:
+        return ", ".join(f"{role} {each * scale:.1f}" for role, each in seconds.items())
+
+    timed(8, clients, clients)
+    many, cpu = timed(200, clients, 2 * clients)
+    print(
+        f"{way:10} {clients} clients: {many['output_tokens_per_s']:,.0f} tokens/s, "
+        f"{many['output_tokens']:,} tokens, {many['cache_hit_rate']:.0%} of the prompts cached, "
+        f"ITL p50 {many['itl_ms']['p50']:.1f} ms, p99 {many['itl_ms']['p99']:.1f}; "
+        f"CPU us a token: {shares(cpu, 1e6 / many['output_tokens'])}",
+        flush=True,
+    )
+    timed(2, 1, 5)
+    one, cpu = timed(2, 1, 40)
+    print(
+        f"{way:10} 1 client: first token p50 {one['ttft_ms']['p50']:.2f} ms, "
+        f"p90 {one['ttft_ms']['p90']:.2f}; CPU ms a request: {shares(cpu, 1e3 / one['num_requests'])}",
+        flush=True,
+    )
+    return many["output_tokens_per_s"], one["ttft_ms"]["p50"]
 
 
-def be_executor(folder: Path, sleep: bool, descriptor: int) -> None:
+def be_executor(args: argparse.Namespace) -> None:
     import torch
 
     from llmctl.api import pipeline
@@ -104,59 +125,56 @@ def be_executor(folder: Path, sleep: bool, descriptor: int) -> None:
     from llmctl.runtime.scheduler.memory_plan import Headroom
     from llmctl.serve.executor_main import carry_out_orders
 
-    recipe, connection = recipe_in(folder), socket.socket(fileno=descriptor)
-    if sleep:
-        setup = Setup(Checkpoint.open(folder), torch.device("cpu"), torch.bfloat16, LIMITS, recipe.runtime)
+    recipe, connection, started = recipe_of(args), socket.socket(fileno=args.executor), time.perf_counter()
+    if args.sleep:
+        checkpoint = Checkpoint.open(args.folder)
+        setup = Setup(checkpoint, torch.device("cpu"), torch.bfloat16, LIMITS, recipe.runtime)
         runner: Any = SleepingRunner(setup)
         alone = InprocClient(runner, plan_memory(setup, 0, Headroom(2**40, 0, 2**40)))
     else:
-        alone = pipeline.engine_for(recipe).start(recipe)
-    results = time_all(lambda workload: run_workload(alone, workload), {"executor": psutil.Process()})
-    (folder / "in-process.json").write_text(json.dumps(results))
-    alone.setup.options.scheduler_config = Served.of(
-        recipe, None, None, (), 0
-    ).recipe.runtime.scheduler_config
+        alone = pipeline.engine_for(recipe).start(recipe, tokenizer=None)
+    print(f"Started on {alone.device_name} in {time.perf_counter() - started:.0f} s", flush=True)
+    results = time_all(
+        "in process", partial(run_workload, alone), {"executor": psutil.Process()}, args.clients
+    )
+    (args.folder / "in-process.json").write_text(json.dumps(results))
+    served = Served.of(recipe, None, None, (), 0)
+    alone.setup.options.scheduler_config = served.recipe.runtime.scheduler_config
     (link := Link(connection)).receive()
     carry_out_orders(connection, link, InprocClient(alone.executor.runner, alone.memory_plan), {})
 
 
-def be_server(folder: Path, flags: list[str]) -> None:
+def be_server(args: argparse.Namespace) -> None:
     from llmctl.serve.server import serve_engine
 
-    executor_process.COMMAND = [*PROGRAM, *flags, "--folder", str(folder), "--executor"]
-    served = Served.of(recipe_in(folder), None, "8b", (), max_queue=4096)
+    executor_process.COMMAND = [*PROGRAM, *sys.argv[1:], "--executor"]
+    served = Served.of(recipe_of(args), None, "8b", (), max_queue=4096)
     serve_engine(served, HttpOptions("127.0.0.1", 0, None, 0), lambda url: print(url, flush=True))
 
 
-def compare(folder: Path, flags: list[str]) -> None:
-    from llmctl.runtime.text.tokenizer import load_tokenizer
-    from tools.guided_cost import stand_in_tokenizer
-
-    shutil.copy(Path(load_recipe(RECIPE).model) / "config.json", folder)
+def compare(args: argparse.Namespace, folder: Path) -> None:
+    shutil.copy(Path(load_recipe(args.recipe).model) / "config.json", folder)
     (folder / "tokenizer.json").write_text(stand_in_tokenizer().to_json())
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    with subprocess.Popen([*PROGRAM, *flags, "--folder", folder], stdout=subprocess.PIPE, text=True) as child:
+    command = [*PROGRAM, *sys.argv[1:], "--folder", str(folder)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
         try:
             assert child.stdout
-            load_tokenizer(folder)  # While the others import torch, so that they find it in the cache.
-            client, server = UrlClient.at(child.stdout.readline().strip(), None), psutil.Process(child.pid)
+            if not (url := child.stdout.readline().strip()):
+                sys.exit("The server did not start.")
+            server = psutil.Process(child.pid)
             processes = {"executor": server.children()[0], "HTTP": server, "client": psutil.Process()}
-            served = time_all(lambda workload: client.run("8b", workload), processes)
+            rate, first = time_all(
+                "HTTP", partial(UrlClient.at(url, None).run, "8b"), processes, args.clients
+            )
+            own_rate, own_first = json.loads((folder / "in-process.json").read_text())
+            print(
+                f"HTTP keeps {rate / own_rate:.1%} of the throughput, "
+                f"and adds {first - own_first:.2f} ms to the first token",
+                flush=True,
+            )
         finally:
             child.terminate()
-    alone = json.loads((folder / "in-process.json").read_text())
-    for name, results in {"in process": alone, "HTTP": served}.items():
-        many, one = results["128 clients"], results["1 client"]["ttft_ms"]
-        cpu_ms = {role: round(2 * micros / 1e3, 2) for role, micros in results["1 client"]["cpu_us"].items()}
-        print(
-            f"{name:10} 128 clients: {many['output_tokens_per_s']:,.0f} tokens/s, "
-            f"p99 ITL {many['itl_ms']['p99']:.1f} ms, CPU us a token {many['cpu_us']}\n"
-            f"{name:10} 1 client: first token p50 {one['p50']:.2f} ms, p90 {one['p90']:.2f}, "
-            f"CPU ms a request {cpu_ms}"
-        )
-    share = served["128 clients"]["output_tokens_per_s"] / alone["128 clients"]["output_tokens_per_s"]
-    added = served["1 client"]["ttft_ms"]["p50"] - alone["1 client"]["ttft_ms"]["p50"]
-    print(f"HTTP keeps {share:.1%} of the throughput, and adds {added:.2f} ms to the first token")
 
 
 def main() -> None:
@@ -164,17 +182,18 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--sleep", action="store_true")
+    parser.add_argument("--recipe", default=RECIPE, help=f"with random weights, and {VOCAB:,} tokens")
+    parser.add_argument("--clients", type=int, default=LIMITS.max_batch_size)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--executor", type=int, help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    flags = ["--sleep"] * given.sleep
-    if given.executor:
-        be_executor(given.folder, given.sleep, given.executor)
-    elif given.folder:
-        be_server(given.folder, flags)
+    args = parser.parse_args()
+    if args.executor:
+        be_executor(args)
+    elif args.folder:
+        be_server(args)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            compare(Path(folder), flags)
+            compare(args, Path(folder))
 
 
 if __name__ == "__main__":
