@@ -45,9 +45,13 @@ def carry_out_orders(
 ) -> None:
     """An order names its adapter, which is too large to send each time."""
     errors: list[BaseException] = []
+    told, nothing = Load(), Update()
 
     def report(update: Update) -> None:
-        link.send(Kind.STEP, wire.encode((update, _load(started.executor))))
+        """Most orders change nothing yet, and waking the server for each would only delay the next step."""
+        nonlocal told
+        if (load := _load(started.executor)) != told or update != nothing:
+            link.send(Kind.STEP, wire.encode((update, told := load)))
 
     def fail(error: BaseException) -> None:
         errors.append(error)

@@ -21,6 +21,7 @@ from llmctl.serve.logprobs import Spellings
 from llmctl.serve.messages import Ready
 from llmctl.serve.options import Served
 from llmctl.serve.protocol.conversation import effort_variables
+from llmctl.serve.protocol.forms import Form
 from llmctl.serve.protocol.requests import ChatCompletion, Completion, Detokenize, Generate, Tokenize
 from llmctl.serve.sampling import model_defaults, sampling_params
 
@@ -62,12 +63,15 @@ class Model:
     async def submit(self, generation: Generation, body: Generate) -> None:
         """Tokenize and check on another thread, and then start all of the prompts, or none."""
         opened: list[Opened] = []
-        opening = asyncio.get_running_loop().run_in_executor(None, self._open, body, opened)
-        try:
-            await asyncio.shield(opening)
-        except BaseException:
-            opening.add_done_callback(lambda _: self.executor.discard(opened))
-            raise
+        if _is_quick(body):
+            self._open(body, opened)
+        else:
+            opening = asyncio.get_running_loop().run_in_executor(None, self._open, body, opened)
+            try:
+                await asyncio.shield(opening)
+            except BaseException:
+                opening.add_done_callback(lambda _: self.executor.discard(opened))
+                raise
         self.executor.submit(generation, opened, body.model if body.model in self.served.adapters else None)
 
     def tokenize(self, body: Tokenize) -> dict[str, Any]:
@@ -112,3 +116,9 @@ class Model:
         if not self.tokenizer:
             raise InputError(f"{self.served.name} has no tokenizer")
         return self.tokenizer
+
+
+def _is_quick(body: Generate) -> bool:
+    """One prompt with nothing to tokenize and no grammar, which takes less time than waking a thread."""
+    is_ids = isinstance(body, Completion) and isinstance(body.prompt, list) and body.prompts[0] is body.prompt
+    return is_ids and not body.bad_words and body.model_fields_set.isdisjoint(Form.model_fields)

@@ -32,6 +32,7 @@ from llmctl.bench.workload import Target, Workload, make_workload
 from llmctl.recipes.bench_options import BenchConfig
 from llmctl.recipes.schema import Recipe
 from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.text.tokenizer import load_tokenizer
 from llmctl.serve import executor_process
 from llmctl.serve.options import HttpOptions, Served
 from tools.guided_cost import RECIPE, VOCAB, stand_in_tokenizer
@@ -160,6 +161,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
         try:
             assert child.stdout
+            load_tokenizer(folder)  # While the engine starts, so that the server finds it in the cache.
             if not (url := child.stdout.readline().strip()):
                 sys.exit("The server did not start.")
             server = psutil.Process(child.pid)
@@ -174,7 +176,9 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
                 flush=True,
             )
         finally:
+            others = psutil.Process().children(recursive=True)
             child.terminate()
+            psutil.wait_procs(others, timeout=10)  # The executor holds the GPU's memory until it has ended.
 
 
 def main() -> None:
