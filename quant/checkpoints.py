@@ -102,9 +102,10 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
             check_calibratable(recipe.quantization, ModelConfig.from_folder(source))
 
             from llmctl.quant.calibration import calibrate
+            from llmctl.quant.child import calibrate_in_child, is_in_a_group
 
             before = _file_versions(source)
-            calibrate(recipe, Checkpoint.open(source), staged)
+            (calibrate_in_child if is_in_a_group() else calibrate)(recipe, Checkpoint.open(source), staged)
             if _file_versions(source) != before:  # `transformers` works on a view of them.
                 raise InputError(f"{source} changed while it was being calibrated; run the command again")
             small = hub.model_files(source, weights=False)
