@@ -12,7 +12,7 @@ from llmctl.api import pipeline
 from llmctl.api.arguments import resolve_arguments
 from llmctl.api.compat.llm_args import RunningArgs
 from llmctl.api.compat.logprobs import reshaped
-from llmctl.api.compat.methods import BorrowedMethods, choose_tokenizer
+from llmctl.api.compat.methods import BorrowedMethods, choose_tokenizer, prompts_or_inputs
 from llmctl.api.compat.results import SoleOutput
 from llmctl.api.handle import Delta, FailedOutput, RequestHandle
 from llmctl.api.prompt_encoder import Prompt, PromptEncoder, split_prompts, text_of_prompt
@@ -120,9 +120,10 @@ class LLM(BorrowedMethods):
 
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: Prompt | Iterable[Prompt] | None = None,
         sampling_params: Params = None,
         *,
+        inputs: Prompt | Iterable[Prompt] | None = None,
         lora_request: Loras = None,
         use_tqdm: bool = True,
     ) -> Any:
@@ -133,7 +134,7 @@ class LLM(BorrowedMethods):
         """
         if not isinstance(lora_request, list | tuple | None):
             self._adapters.get(lora_request)
-        items, is_single = split_prompts(prompts)
+        items, is_single = split_prompts(prompts_or_inputs(prompts, inputs))
         if is_single:
             ((params, lora),) = _each(1, sampling_params=sampling_params, lora_request=lora_request)
             output = self.submit(items[0], params, lora_request=lora).result()

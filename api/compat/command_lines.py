@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llmctl.api.compat.flags import PROGRAMS, SHORT, SUBCOMMANDS, SWITCHES, Program
+from llmctl.api.compat.flags import LISTS, PROGRAMS, SHORT, SUBCOMMANDS, SWITCHES, Program
 from llmctl.api.compat.loading import Stack
 from llmctl.api.compat.translation import OUR_KEYWORDS
 from llmctl.recipes.document import MAX_BYTES, Document, parse_value
@@ -113,7 +113,7 @@ def _flags(words: list[str], lost: list[str], *, lists: bool) -> dict[str, Any]:
         if flag := re.fullmatch(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", word, re.DOTALL):
             name = SHORT.get(flag[1], flag[1].replace("-", "_"))
             given[name] = [] if flag[2] is None else [flag[2]]
-        elif name and (lists or not (given[name] or name.startswith(SWITCHES))):
+        elif name and (lists or name in LISTS or not (given[name] or name.startswith(SWITCHES))):
             given[name].append(word)
         elif word in SUBCOMMANDS:
             implied |= SUBCOMMANDS[word]

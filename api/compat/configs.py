@@ -112,6 +112,12 @@ class MoeConfig(Options):
     TABLE = sections.MOE_CONFIG
 
 
+class ExtendedRuntimePerfKnobConfig(Options):
+    """`cuda_graph_mode` is `runtime.use_cuda_graph`. Each other key gets a note."""
+
+    TABLE = sections.PERF_KNOB_CONFIG
+
+
 class TorchCompileConfig(Options):
     """Turns `runtime.torch_compile` on. Each of its keys gets a note."""
 

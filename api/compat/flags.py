@@ -19,6 +19,8 @@ class Program(NamedTuple):
 SHORT = {"m": "model", "q": "quantization", "w": "workspace"}
 SWITCHES = ("trust_remote_code", "enforce_eager", "streaming", "enable_", "disable_", "no_")
 """How the flags start that never take a value, and so may stand before a model's name."""
+LISTS = ("lora_modules", "api_key")
+"""A server's flags that take all words up to the next flag."""
 SUBCOMMANDS = {"serve": {}, "build": {}, "throughput": {}, "latency": {"concurrency": 1}}
 
 
@@ -114,6 +116,8 @@ _SERVE = {
         note("the chat template says how tools are called"),
     ),
     "hf_revision": to("revision"),
+    "api_key": note("give it to `llmctl serve --api-key`, since a recipe holds no secrets"),
+    "lora_modules": note("give each to `llmctl serve --lora NAME=DIR`"),
 }
 _SERVER = Program(
     _flags(_SERVE), "serve", {name: name.replace("_", "-") for name in ("host", "port", "served_model_name")}

@@ -36,6 +36,7 @@ from llmctl.api.compat.sections import (
     NO_LOGITS,
     NO_PROMPT_ADAPTERS,
     PEFT_CACHE_CONFIG,
+    PERF_KNOB_CONFIG,
     PYTORCH_CONFIG,
     SCHEDULER_CONFIG,
     SPECULATIVE_CONFIG,
@@ -43,6 +44,7 @@ from llmctl.api.compat.sections import (
 )
 
 PROCESSES = note("llmctl arranges its own processes and streams")
+NO_PIPELINE = "llmctl has no pipeline parallelism; use tensor_parallel_size"
 SCHEDULING = note("llmctl starts each request as soon as it fits")
 
 
@@ -78,7 +80,7 @@ TRTLLM: dict[str, Rule | Table] = {
     "torch_compile_config": TORCH_COMPILE_CONFIG,
     "lora_config": LORA_CONFIG,
     "moe_config": MOE_CONFIG,
-    "extended_runtime_perf_knob_config": Table({"cuda_graph_mode": to("use_cuda_graph"), "*": KERNELS}),
+    "extended_runtime_perf_knob_config": PERF_KNOB_CONFIG,
     **each(
         "kv_cache_free_gpu_memory_fraction free_gpu_memory_fraction",
         to("kv_cache_config.free_gpu_memory_fraction"),
@@ -92,17 +94,20 @@ TRTLLM: dict[str, Rule | Table] = {
     "gather_generation_logits": NO_LOGITS,
     **each("sampler_type allreduce_strategy enable_autotuner embedding_parallel_mode", KERNELS),
     **each("guided_decoding_backend nvfp4_gemm_config disable_flashinfer_sampling", KERNELS),
+    **each("use_cute_dsl_blockscaling_mm use_cute_dsl_blockscaling_bmm", KERNELS),
+    **each("enable_energy_metrics max_stats_len layer_wise_benchmarks_config", LOGS),
     **each("fast_build enable_build_cache workspace", BUILDS),
     **each("enable_tqdm iter_stats_max_iterations request_stats_max_iterations", LOGS),
     **each("return_perf_metrics perf_metrics_max_requests otlp_traces_endpoint", LOGS),
     **each("num_postprocess_workers postprocess_tokenizer_dir garbage_collection_gen0_threshold", PROCESSES),
-    **each("gpus_per_node orchestrator_type", PROCESSES),
+    **each("gpus_per_node orchestrator_type sampler_force_async_worker", PROCESSES),
     **each("batch_wait_timeout_ms batch_wait_timeout_iters batch_wait_max_tokens_ratio", SCHEDULING),
     "attention_dp_config": note("it is for enable_attention_dp"),
     "reasoning_parser": note("the chat template says how the model reasons"),
     "enable_attention_dp": Rule(_attention_dp, False),
     "enable_lm_head_tp_in_adp": only(False, lacking="llmctl has no data-parallel attention"),
-    "pipeline_parallel_size": only(1, lacking="llmctl has no pipeline parallelism; use tensor_parallel_size"),
+    "pipeline_parallel_size": only(1, lacking=NO_PIPELINE),
+    "pp_partition": only(lacking=NO_PIPELINE),
     **each("context_parallel_size cp_config", only(1, {}, lacking="llmctl has no context parallelism")),
     **each("moe_expert_parallel_size moe_cluster_parallel_size", only(-1, 1, lacking=NO_EXPERT_PARALLELISM)),
     "moe_tensor_parallel_size": _same_as("tensor_parallel_size", -1, 1, lacking=NO_EXPERT_PARALLELISM),
@@ -116,6 +121,15 @@ TRTLLM: dict[str, Rule | Table] = {
     "normalize_log_probs": only(False, lacking="llmctl does not divide log-probabilities by the length"),
     "force_dynamic_quantization": only(False, lacking="the checkpoint decides how inputs are scaled"),
     "checkpoint_format": only("hf", lacking="llmctl reads only Hugging Face's layout"),
+    "checkpoint_loader": only(lacking="llmctl reads only Hugging Face's layout"),
+    "custom_tokenizer": only(lacking="Python's LLM takes another one as `tokenizer`"),
+    "mm_encoder_only": only(False, lacking="llmctl runs only text"),
+    "sleep_config": only(lacking="llmctl frees memory only by shutting down"),
+    "env_overrides": only({}, lacking="llmctl sets no environment variables; export them before it starts"),
+    **each(
+        "ray_placement_config ray_worker_extension_cls ray_worker_nsight_options",
+        only(lacking="llmctl's ranks are plain processes, and only its replicas run on Ray"),
+    ),
     "fail_fast_on_attention_window_too_large": note("a request that the KV cache can't hold is refused"),
 }
 

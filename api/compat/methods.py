@@ -65,6 +65,13 @@ class BorrowedMethods(ABC):
         return self.tokenizer.original()
 
 
+def prompts_or_inputs(prompts: Any, inputs: Any) -> Any:
+    """`inputs` is TensorRT-LLM's name for `generate`'s first argument."""
+    if prompts is not None and inputs is not None:
+        raise InputError("prompts and inputs are the same argument; give only one")
+    return prompts if inputs is None else inputs
+
+
 def choose_tokenizer(given: Any, recipe: Recipe, *, skip: bool) -> TokenizerChoice:
     """From a folder, a model's hub name, or a tokenizer that is loaded already."""
     if skip:

@@ -24,7 +24,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Table:
-    """A section's keys. `*` stands for all others."""
+    """A section's keys."""
 
     rules: Mapping[str, "Rule | Table"]
     home: str | None = None
@@ -34,7 +34,7 @@ class Table:
     if_none: Values = field(default_factory=dict)
 
     def rule_for(self, name: str) -> "Rule | Table | None":
-        return self.rules.get(name, self.rules.get("*"))
+        return self.rules.get(name)
 
 
 ANYWAY = "that is what llmctl does anyway"

@@ -46,6 +46,7 @@ KEYS: dict[str, Rule] = {
     "lookahead_config": note("the LLM's speculative_config holds for every request"),
     "spaces_between_special_tokens": note("the tokenizer's own decoder joins the tokens"),
     "exclude_input_from_output": only(True, lacking="an output never repeats its prompt"),
+    "return_encoder_output": only(False, lacking="llmctl runs no models that have an encoder"),
     "return_perf_metrics": note("each output has its token_times", False),
     **each(
         "return_context_logits return_generation_logits",
@@ -102,15 +103,22 @@ class SamplingParams(params.SamplingParams):
     A field is checked again when it is assigned. That changes no request that has been submitted.
     """
 
+    __slots__ = ("_given",)  # Not in `vars`, from which programs make other SamplingParams.
+
     if not TYPE_CHECKING:  # Editors go on seeing the fields.
 
         @functools.wraps(params.SamplingParams.__init__)
         def __init__(self, **given: Any) -> None:
             super().__init__(**_translated(given))
-            self.__dict__["_given"] = given
+            object.__setattr__(self, "_given", given)
 
         def __setattr__(self, name: str, value: Any) -> None:
-            self.__dict__.update(vars(SamplingParams(**self._given | {name: value})))
+            if name == "_given":  # As `copy` and `pickle` restore it.
+                object.__setattr__(self, name, value)
+            else:
+                changed = SamplingParams(**self._given | {name: value})
+                self.__dict__.update(vars(changed))
+                self._given = changed._given
 
         def __getattr__(self, name: str) -> Any:
             if name not in KEYS:

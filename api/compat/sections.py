@@ -59,6 +59,12 @@ TORCH_COMPILE_CONFIG = Table(
     },
     implies={"torch_compile": True},
 )
+PERF_KNOB_CONFIG = Table(
+    {
+        "cuda_graph_mode": to("use_cuda_graph", default=True),
+        **each("multi_block_mode enable_context_fmha_fp32_acc cuda_graph_cache_size", KERNELS),
+    }
+)
 MOE_CONFIG = Table(
     {
         **each("backend max_num_tokens disable_finalize_fusion use_low_precision_moe_combine", KERNELS),

@@ -35,7 +35,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     """`stop`, `length`, `cancelled` or `error`; None while it runs."""
     logprobs: list[float] | None = None
-    token_times: list[float] = field(default_factory=list, repr=False)
+    token_times: list[float] = field(default_factory=list, repr=False, compare=False)
     """When each token was ready, on the clock of `time.perf_counter`."""
     top_logprobs: list[dict[int, float]] | None = None
     """For each token, the log-probabilities of the likeliest token ids at its place, the likeliest first."""
@@ -68,7 +68,7 @@ class RequestOutput:
     prompt_logprobs: list[float] | None = None
     cached_tokens: int = 0
     """How many prompt tokens were found in the KV cache."""
-    prompt_top_logprobs: list[dict[int, float]] | None = None
+    prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, kw_only=True)
     """Like an output's `top_logprobs`, for each prompt token after the first."""
     context_logits: ClassVar[None] = None
 

@@ -106,3 +106,11 @@ def test_a_servers_line_points_to_ours(line):
 )
 def test_a_line_that_makes_no_recipe_is_refused(line, why):
     assert why in run(line, status=2).stderr
+
+
+def test_a_servers_adapters_and_keys_point_to_our_flags_and_no_key_is_printed():
+    line = "vllm serve a/b --lora-modules sql=/x chat=/y --api-key hush1 hush2"
+    adapters, keys = imported(line)["not_carried"]
+    assert "serve --lora NAME=DIR" in adapters
+    assert "serve --api-key" in keys
+    assert "hush" not in run(line).output

@@ -25,10 +25,11 @@ from llmctl import (
 
 NOWHERE = "/no/such/model"
 CLASSES = "BuildConfig KvCacheConfig QuantConfig CalibConfig PyTorchConfig CudaGraphConfig LoraConfig"
+MORE_CLASSES = "MoeConfig TorchCompileConfig PluginConfig ExtendedRuntimePerfKnobConfig TorchLlmArgs"
 each_kind = pytest.mark.parametrize("kind", [LlmArgs, TorchLlmArgs, TrtLlmArgs])
 
 
-@pytest.mark.parametrize("name", [*CLASSES.split(), "MoeConfig", "TorchCompileConfig", "TorchLlmArgs"])
+@pytest.mark.parametrize("name", [*CLASSES.split(), *MORE_CLASSES.split()])
 def test_an_unknown_key_is_refused_at_construction_and_on_assignment(name):
     kind, needed = getattr(llmctl, name), {"model": NOWHERE} if name.endswith("Args") else {}
     with pytest.raises(ValidationError, match="no_such_key"):
@@ -146,3 +147,20 @@ def test_the_exported_classes_still_stand_for_a_recipes_sections(caplog):
     assert (recipe.build.enable_lora, recipe.runtime.peft_cache.max_adapter_size) == (True, 4)
     assert (recipe.build.max_batch_size, recipe.runtime.speculative_config.max_draft_len) == (3, 2)
     assert "context_fmha" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "why"),
+    [("DraftTarget", "a draft model"), ("MTP", "MTP heads")]
+    + [(kind, "trained heads") for kind in ("Eagle", "Eagle3", "Medusa")],
+)
+def test_speculation_that_is_lacking_can_be_imported_and_says_why_when_it_is_used(kind, why):
+    config = getattr(llmctl, f"{kind}DecodingConfig")
+    with pytest.raises(llmctl.InputError, match=f"{kind}DecodingConfig can't be used: .*{why}"):
+        config(max_draft_len=3)
+
+
+def test_the_knobs_turn_graphs_off():
+    knobs = llmctl.ExtendedRuntimePerfKnobConfig(cuda_graph_mode=False, multi_block_mode=True)
+    recipe = llmctl.load_recipe(values={"model": "a/b", "extended_runtime_perf_knob_config": knobs})
+    assert recipe.runtime.use_cuda_graph is False

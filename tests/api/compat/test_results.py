@@ -1,11 +1,13 @@
 import asyncio
+import copy
 import dataclasses
 import json
+import pickle
 
 import pytest
 import torch
 
-from llmctl import InputError, SamplingParams
+from llmctl import FailedOutput, InputError, SamplingParams
 from tests.tiny_models import VOCAB
 
 PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=2)
@@ -120,3 +122,24 @@ def test_other_names_for_sampling_fields(llm, caplog):
     ]
     with pytest.raises(InputError, match="random_seed and seed disagree"):
         SamplingParams(seed=0, random_seed=2)
+
+
+def test_sampling_params_hold_only_their_fields_and_their_copies_can_be_changed():
+    params = SamplingParams(top_k=3, random_seed=1)
+    assert vars(params) == dataclasses.asdict(params)
+    for twin in (SamplingParams(**vars(params)), copy.copy(params), pickle.loads(pickle.dumps(params))):
+        twin.n = 2
+        assert (twin, params.n) == (SamplingParams(top_k=3, seed=1, n=2), 1)
+
+
+def test_a_failed_outputs_error_keeps_its_place_among_the_arguments():
+    assert FailedOutput(1, [1], [], "Hi", None, 0, "why").error == "why"
+
+
+def test_prompts_may_be_called_inputs_and_equal_continuations_are_equal(llm, greedy):
+    output = llm.generate(inputs=["Hi"], sampling_params=PARAMS)[0]
+    assert output.outputs[0].token_ids == greedy("Hi", 12)
+    plain = SamplingParams(max_tokens=3)
+    assert llm.generate("Hi", plain).outputs == llm.generate("Hi", plain).outputs != output.outputs
+    with pytest.raises(InputError, match="give only one"):
+        llm.generate("Hi", inputs="Hi")

@@ -168,8 +168,7 @@ def paths(table, at=()):
     for name, rule in table.rules.items():
         if isinstance(rule, Table):
             yield from paths(rule, (*at, name))
-        if name != "*":
-            yield (*at, name), rule
+        yield (*at, name), rule
 
 
 VALUES = st.sampled_from([None, True, False, 0, 1, 2, -1, 0.5, "", "x", "auto", "fp8", [], [1], {}, {"a": 1}])
