@@ -76,4 +76,4 @@ class Chart:
 class Bar:
     name: str
     parts: dict[str, float]
-    text: str
+    """Each one's size, by its caption."""

@@ -6,10 +6,11 @@ TEMPLATE = """\
 {% for table in tables %}
 <section class="{{ 'wide' if table.header and table.header[0] not in ('ms', '') }}">
 <h2>{{ table.title }}</h2>
-<table class="{{ 'numbers' if table.header }}">
+<table class="{{ 'numbers' if table.header else 'facts' }}">
 {% if table.header %}<tr>{% for name in table.header %}<th>{{ name }}</th>{% endfor %}</tr>{% endif %}
 {% for row in table.rows %}
-<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+<tr class="{{ row[-1] if table.header and row[-1] in ('best', 'misses', 'failed') }}">
+{%- for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}
 </table>
 </section>
@@ -17,6 +18,7 @@ TEMPLATE = """\
 {% if recipe %}<section><h2>Recipe</h2><pre class="recipe">{{ recipe }}</pre></section>{% endif %}
 </div>
 {% endmacro %}
+{% macro key(colour) %}<span class="key" style="color: {{ colour }}">&#9632;</span>{% endmacro %}
 <!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -24,7 +26,7 @@ TEMPLATE = """\
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{{ title }}</title>
 <style>
-:root { color-scheme: light dark; --rule: #8884; }
+:root { color-scheme: light dark; --rule: #8884; --alarm: #c62828; }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1040px; margin: 2rem auto; padding: 0 1rem; }
 h1 { font-size: 1.4rem; overflow-wrap: anywhere; }
 h2 { font-size: 1.05rem; margin: 1.6rem 0 .4rem; overflow-wrap: anywhere; }
@@ -35,20 +37,33 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { padding: .25rem .5rem; border-bottom: 1px solid var(--rule); text-align: left; vertical-align: top; }
 td + td { overflow-wrap: anywhere; }
 .numbers :is(td + td, th + th) { text-align: right; white-space: nowrap; }
+.numbers td:first-child { min-width: 9rem; }
+tr.best { font-weight: 600; background: #1a7f3726; }
+tr:is(.misses, .failed) td:last-child { color: var(--alarm); }
 .verdict { padding: .5rem .8rem; border-radius: 4px; color: white; background: #1a7f37; }
 .verdict.failed { background: #c62828; }
 figure { margin: 1rem 0 .5rem; }
 figcaption { font-weight: 600; }
 svg text { font-size: 12px; fill: currentColor; }
 .legend { display: flex; flex-wrap: wrap; gap: 0 1rem; font-size: 13px; overflow-wrap: anywhere; }
-.limit { stroke: #c62828; stroke-dasharray: 5 4; }
+.limit { stroke: var(--alarm); stroke-dasharray: 5 4; }
 .faint { opacity: .7; font-size: 13px; }
 .bar { width: 35%; font-size: 0; vertical-align: middle; }
-.bar i { display: inline-block; height: 14px; background: #0072b2; }
+.bar i { display: inline-block; height: 14px; }
+.part { white-space: nowrap; margin-right: .6rem; }
 .recipe { margin: 0; padding: .5rem .8rem; font-size: 12px; background: #8881; }
-.recipe { max-height: 22rem; overflow-y: auto; }
 footer { margin-top: 2rem; font-size: 13px; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; }
+@media (prefers-color-scheme: dark) {
+  :root { --alarm: #ff7b72; }
+  circle, polyline, text[style], .key, .bar { filter: brightness(1.3); }
+}
+@media (max-width: 520px) {
+  .facts td { display: block; width: auto; padding: 0 0 .25rem; }
+  .facts td:first-child { padding: .25rem 0 0; font-weight: 600; }
+  .facts td:not(:last-child) { border: 0; }
+  svg text { font-size: 14px; }
+}
 </style>
 <h1>{{ title }}</h1>
 {% if failed %}
@@ -64,7 +79,7 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; }
 {% set x, y = chart.x, chart.y %}
 <figure>
 <figcaption>{{ chart.title }}</figcaption>
-<svg viewBox="0 0 480 272" role="img" aria-label="{{ chart.title }}">
+<svg viewBox="0 -6 480 278" role="img" aria-label="{{ chart.title }}">
 {% for tick in y.ticks %}
 <path d="M{{ x.start }} {{ y.at(tick) }}H{{ x.end }}" stroke="#8884"/>
 <text x="{{ x.start - 8 }}" y="{{ y.at(tick) + 4 }}" text-anchor="end">{{ '{:,.8g}'.format(tick) }}</text>
@@ -97,7 +112,7 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; }
 <text x="{{ left - 6 }}" y="{{ top + shift }}" text-anchor="end" style="fill: {{ colour }}">
 {{ point.text }}{{ ' best' if point.best }}</text>
 {% else %}
-<text x="{{ left + 10 }}" y="{{ top + 4 }}">{{ 'best' if point.best else point.text }}</text>
+<text x="{{ left }}" y="{{ top - 10 }}" text-anchor="middle">{{ 'best' if point.best else point.text }}</text>
 {% endif %}
 {% endfor %}
 {% endfor %}
@@ -105,7 +120,7 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; }
 <div class="legend">
 {% for name in chart.lines %}
 {% if name %}
-<span><span style="color: {{ colours[loop.index0 % colours | length] }}">&#9632;</span> {{ name }}</span>
+<span>{{ key(colours[loop.index0 % colours | length]) }} {{ name }}</span>
 {% endif %}
 {% endfor %}
 <span class="faint">{{ chart.note }}</span>
@@ -115,15 +130,20 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; }
 </div>
 {% endfor %}
 {% if bars %}
+{% set shades = "#3d5a80", "#c9a227", "#8fa9bd" %}
 <h2>Memory</h2>
-<table>
+<table class="facts">
 {% for bar in bars %}
 <tr><td>{{ bar.name }}</td><td class="bar">
-{% for name, size in bar.parts.items() %}
-<i title="{{ name }}" style="width: {{ (100 * size / longest_bar) | round(2, 'floor') }}%;
-  opacity: {{ loop.cycle(1, 0.55, 0.25) }}"></i>
+{% for text, size in bar.parts.items() %}
+<i title="{{ text }}" style="width: {{ (100 * size / longest_bar) | round(2, 'floor') }}%;
+  background: {{ loop.cycle(*shades) }}"></i>
 {%- endfor %}
-</td><td class="faint">{{ bar.text }}</td></tr>
+</td><td><small>
+{% for text in bar.parts %}
+<span class="part">{{ key(loop.cycle(*shades)) }} {{ text }}</span>
+{% endfor %}
+</small></td></tr>
 {% endfor %}
 </table>
 {% endif %}

@@ -38,10 +38,10 @@ def memory_of(report: Report) -> list[Bar]:
         leading = max(trials, key=lambda trial: (_RANKS[trial["status"]], trial[SPEED]), default=None)
         if sizes := leading["memory"] if leading else precision["planned"]:
             parts = {
-                name.removesuffix("_bytes").replace("cache", "KV cache"): size for name, size in sizes.items()
+                f"{name.removesuffix('_bytes').replace('cache', 'KV cache')} {size_text(size)}": size
+                for name, size in sizes.items()
             }
-            text = ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())
-            bars.append(Bar(cell_text(precision["name"]) + " (planned)" * (not leading), parts, text))
+            bars.append(Bar(cell_text(precision["name"]) + " (planned)" * (not leading), parts))
     return bars
 
 

@@ -56,7 +56,7 @@ def _search(report: Report) -> Iterator[list[str]]:
     if "output" in report:
         yield ["Recipe", report["output"]]
     for key, reason in report["skipped"].items():
-        yield [f"Without {key.rpartition('.')[2]}", reason]
+        yield ["Left out", f"{key.rpartition('.')[2]}: {reason}"]
 
 
 def _result(report: Report) -> Iterator[list[str]]:
