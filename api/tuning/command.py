@@ -82,9 +82,7 @@ def tune(
     has_goodput = bool(recipe.bench.goodput.model_dump(exclude_none=True))
     goal = Goal.parse(options.require or (), options.maximize, options.minimize, has_goodput)
     card = card or this_card()
-    source = Checkpoint.open(
-        hub.fetch_model(recipe.model, weights=False, trust_remote_code=recipe.trust_remote_code)
-    )
+    source = _source(recipe, selection)
     quantized = (source.algo, source.kv_cache) != ("none", "none")
     texts = accuracy.read(recipe, goal, quantized=quantized, on_gpu=card.is_gpu)
     axes = Axes.of(recipe, source, options.sweep or (), pinned, on_gpu=card.is_gpu)
@@ -152,6 +150,19 @@ def _base(selection: Selection, workload: Mapping[str, Any]) -> tuple[Recipe, li
         *["backend"] * bool(selection.backend),
     ]
     return expecting_adapters(recipe, None) if recipe.bench.lora else recipe, fixed
+
+
+def _source(recipe: Recipe, selection: Selection) -> Checkpoint:
+    try:
+        folder = hub.fetch_model(recipe.model, weights=False, trust_remote_code=recipe.trust_remote_code)
+    except LlmctlError as error:
+        if not selection.engine:
+            raise
+        raise type(error)(
+            f"`tune` needs the model that this engine was built from ({error}); "
+            "say where it is now with --set model=NAME_OR_DIR"
+        ) from error
+    return Checkpoint.open(folder)
 
 
 def _require_any(record: Record) -> None:

@@ -39,11 +39,11 @@ def fate(search: Search, precision: Precision, winner: Trial | None) -> str:
         return "its trials failed" if all(trial.error for trial in tried) else "no trial of it met the limits"
     prospects, own = search.outlook.prospects(), search.outlook.of_precision(precision.name)
     if prospects.hopeless[own].all():
-        return "not tried: by `plan`, even its ceiling " + ("can't win" if winner else "misses a limit")
+        return "not tried: even its ceiling " + ("can't win" if winner else "misses a limit")
     if prospects.gain[own].any():
         return "not tried: the budget had no room for it"
     hope = "win" if winner else "meet the limits"
-    return f"not tried: by `plan` and the other trials, it is unlikely to {hope}"
+    return f"not tried: by its ceiling and the other trials, it is unlikely to {hope}"
 
 
 def _of_a_winner(search: Search, winner: Trial, ties: list[Trial]) -> Iterator[tuple[str, str]]:
@@ -70,6 +70,11 @@ def _of_a_winner(search: Search, winner: Trial, ties: list[Trial]) -> Iterator[t
             "Bound",
             f"Trial {_number(search, rival)} has {_figure(search, rival)}, but {_missed(search, rival)}.",
         )
+    elif failed := [
+        trial for trial in record.trials if trial.error and (trial.setting.get(keys.CONCURRENCY) or 0) > load
+    ]:
+        lightest = min(failed, key=lambda trial: trial.setting[keys.CONCURRENCY])
+        yield "Bound", f"Trial {_number(search, lightest)}, with a higher load, failed: {lightest.error}"
     elif load == search.space.base.build.max_batch_size:
         yield "Bound", f"Its concurrency is the recipe's limit, {load}; raise --max-batch-size to try more."
     if load > QUEUEING * (batch := values.get("peak_batch") or math.inf):
@@ -80,7 +85,7 @@ def _of_a_winner(search: Search, winner: Trial, ties: list[Trial]) -> Iterator[t
 
 
 def _of_the_nearest(search: Search, nearest: Trial) -> Iterator[tuple[str, str]]:
-    yield "Choice", f"None of {len(search.record.trials)} trials met the limits, so no recipe was written."
+    yield "Choice", "No trial met the limits, so no recipe was written."
     if missed := _missed(search, nearest):
         yield "Bound", f"Trial {_number(search, nearest)} came nearest, but {missed}."
 

@@ -6,6 +6,7 @@ import logging
 import math
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -91,13 +92,21 @@ class Lab:
         self._folder.cleanup()
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        connection = self._connection()
+        """A failure rules out all that is heavier, so a process that dies gets a second chance."""
         try:
-            connection.send((method, arguments))
-            while isinstance(answer := self._receive(connection), logging.LogRecord):
-                self._forward(answer)
+            return self._attempt(method, arguments)
+        except (EOFError, OSError):
+            logger.warning("Repeating a measurement, since %s", self._ending())
+        try:
+            return self._attempt(method, arguments)
         except (EOFError, OSError):
             raise MeasurementError(self._ending()) from None
+
+    def _attempt(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        connection = self._connection()
+        connection.send((method, arguments))
+        while isinstance(answer := self._receive(connection), logging.LogRecord):
+            self._forward(answer)
         if isinstance(answer, MeasurementError):
             self._stop()  # CUDA's errors stick, and a failed start may hold on to memory.
             raise answer
@@ -118,7 +127,8 @@ class Lab:
         logger.log(record.levelno if is_news else logging.DEBUG, "%s", record.getMessage())
 
     def _ending(self) -> str:
-        assert self._child
+        if self._child is None:
+            return "its process could not be started"
         self._child[0].join(SECONDS_TO_END)
         status = self._stop() or 0
         if status == -signal.SIGKILL:
@@ -148,7 +158,7 @@ def _serve(connection: Connection, make_workbench: Callable[[], Any], log: Path)
     signal.signal(
         signal.SIGTERM, lambda number, frame: sys.exit(128 + number)
     )  # Removes half-written folders.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=[log.parent], daemon=True).start()
     own = logging.getLogger("llmctl")
     own.addHandler(QueueHandler(SimpleNamespace(put_nowait=connection.send)))
     own.setLevel(logging.INFO)
@@ -163,9 +173,10 @@ def _serve(connection: Connection, make_workbench: Callable[[], Any], log: Path)
             connection.send(MeasurementError(str(error) if known else f"{type(error).__name__}: {error}"))
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(folder: Path) -> None:
     """Even if that is killed outright, so that the GPU is free for the next run."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

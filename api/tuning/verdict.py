@@ -79,9 +79,8 @@ def recipe_text(recipe: Recipe, report: Report, path: Path) -> str:
         for name in sections:
             section = section.get(name) or {}
         if Path(section.get(key) or "").is_relative_to(Path.cwd()):
-            section[key] = os.path.join(
-                ".", os.path.relpath(str(section[key]), path.absolute().parent.resolve())
-            )
+            relative = os.path.relpath(str(section[key]), path.absolute().parent.resolve())
+            section[key] = relative if relative.startswith("../") else f"./{relative}"
     best, metric = flatten(report["best"]), report["goal"]["metric"]
     figures = [f"{metric} {figure(metric, best[metric])}", *(gate["gate"] for gate in report["gates"])]
     return f"# {cell_text('Tuned on ' + report['device'] + ': ' + ', '.join(figures))}\n{to_yaml(values)}"

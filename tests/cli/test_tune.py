@@ -1,6 +1,7 @@
 """`llmctl tune`, through the real command line and on the real CPU."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,14 @@ def test_its_recipe_builds_and_holds_its_limits(cli):
     assert SIMULATED not in cli(f"bench --engine engine {speed}").stdout
     cli(f"eval --engine engine --task agreement --dataset texts.txt {accuracy}")
     assert SIMULATED in cli("bench --engine engine --set runtime.kv_cache_config.dtype=fp8").stdout
+
+
+def test_an_engine_whose_model_has_gone_names_the_remedy(cli, tiny_llama):
+    cli(f"build --model {shutil.copytree(tiny_llama, './gone')} --backend torch --output engine")
+    shutil.rmtree("gone")
+    line = "tune --engine engine --eval-dataset one.txt --output tuned.yaml"
+    assert "--set model=" in cli(line, status=2).output
+    assert "holds one text" in cli(f"{line} --set model={tiny_llama}", status=2).output
 
 
 @pytest.mark.parametrize(

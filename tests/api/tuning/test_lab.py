@@ -38,7 +38,15 @@ def test_whatever_ends_a_measurement_the_next_one_runs(caplog):
     assert not any(map(psutil.pid_exists, (first, last)))
 
 
-def test_the_child_ends_when_its_parent_is_killed():
+def test_a_crash_that_does_not_repeat_costs_no_measurement(tmp_path, caplog):
+    (once := tmp_path / "once").touch()
+    with closing(Lab(Unruly)) as lab:
+        assert lab.rates("warn") != lab.rates(once)
+    assert "Repeating a measurement, since its process ended with status 1" in caplog.text
+
+
+def test_the_child_ends_when_its_parent_is_killed_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = (
         "from llmctl.api.tuning.lab import Lab; from tests.api.tuning.unruly import Unruly\n"
         "lab = Lab(Unruly); print(lab.rates('warn'), flush=True); lab.rates('hang')"
@@ -48,6 +56,7 @@ def test_the_child_ends_when_its_parent_is_killed():
         os.kill(parent.pid, signal.SIGKILL)
         assert parent.stdout.read() == b""  # Only once every process that it started has ended.
     assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+    assert not list(tmp_path.glob("llmctl-*"))
 
 
 def test_weights_are_loaded_once_for_all_run_time_settings(tiny_llama, monkeypatch):

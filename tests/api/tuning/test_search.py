@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -156,6 +157,7 @@ def test_trials_that_fail_are_steered_around(output):
     report = run_tune(output, ModelLab(change=out_of_memory), SHORT, overrides=SMALL[:1], sweep=both)
     assert 28 <= load_recipe(output).bench.concurrency <= 40
     assert 1 <= sum(trial["status"] == "failed" for trial in report["trials"]) <= 25
+    assert "with a higher load, failed: ran out of memory" in report["why"]["Bound"]
 
 
 def test_an_interrupted_search_goes_on_and_a_finished_one_leaves_nothing(output, llmctl_home):
@@ -187,6 +189,14 @@ def test_a_request_rate_can_be_swept_for_the_highest_that_meets_the_limits(outpu
     run_tune(output, lab, workload, overrides=fixed, sweep=rates, require=["ttft_ms.p99<=10"])
     assert load_recipe(output).runtime.max_batch_size is None
     assert load_recipe(output).bench.request_rate == 50
+
+
+def test_the_recipe_names_files_from_its_own_folder(tiny_llama, output):
+    shutil.copytree(tiny_llama, "model")
+    Path("r.yaml").write_text("model: ./model\nweights: random\nbuild: {max_batch_size: 2}\n")
+    run_tune(below := Path("out/tuned.yaml"), ModelLab(), SHORT, recipe="r.yaml")
+    assert "\nmodel: ../model\n" in below.read_text()
+    assert load_recipe(below).model == str(output.with_name("model"))
 
 
 def test_a_budget_too_small_for_one_trial_says_so(output):

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+from pathlib import Path
 
 
 class Unruly:
@@ -17,6 +18,9 @@ class Unruly:
             os.abort()
         if how == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        if isinstance(how, Path) and how.exists():
+            how.unlink()
+            os._exit(1)
         if how == "hang":
             time.sleep(60)
         logging.getLogger("llmctl.engine").warning("mind %s", "this")
