@@ -26,8 +26,12 @@ test-gpu: install
 	$(VENV)/bin/pytest -m gpu
 
 # Too slow or too large for CI.
-test-heavy: install
+test-heavy: $(VENV)/.installed-heavy
 	$(VENV)/bin/pytest -m heavy
+
+$(VENV)/.installed-heavy: $(VENV)/.installed
+	$(VENV)/bin/pip install --constraint constraints.txt --editable '.[dev,dev-heavy,ray]'
+	touch $@
 
 # The last two lines fail if a tool that is given a single file can't follow its imports.
 lint:

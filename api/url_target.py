@@ -21,7 +21,7 @@ from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.engine import Engine
 from llmctl.runtime.host.api_key import find_api_key
-from llmctl.runtime.text.tokenizer import load_tokenizer
+from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -73,20 +73,25 @@ class UrlTarget:
                 raise InputError(f"--require '{gate}': {gate.metric} can't be measured with --url")
         if any(case.recipe.bench.lora for case in cases):
             raise InputError("--url can't send adapters; name one that is served with --served-model-name")
-        target, reports = (
-            self._target(cases[0].recipe, opened, any(each.recipe.bench.dataset for each in cases)),
-            [],
-        )
+        recipe, reports = cases[0].recipe, []
+        folder = opened.checkpoint.folder if opened else self._folder(recipe)
+        target = self._target(recipe, folder, any(each.recipe.bench.dataset for each in cases))
+
+        def find_tokenizer() -> Tokenizer | None:
+            return load_tokenizer(folder, recipe.trust_remote_code) if folder else None
+
         for case, workload in [(case, make_workload(case.recipe.bench, target)) for case in cases]:
             if case.setting:
                 logger.info("Setting: %s", label(case.setting))
-            report = run_url_benchmark(self.client, self.listed.id, workload, target.vocab_size)
+            report = run_url_benchmark(
+                self.client, self.listed.id, workload, target.vocab_size, find_tokenizer
+            )
             reports.append({**report, "setting": case.setting} if case.setting else report)
         return reports
 
-    def _target(self, recipe: Recipe, opened: Engine | None, has_dataset: bool) -> Target:
+    def _target(self, recipe: Recipe, folder: Path | None, has_dataset: bool) -> Target:
         vocab_size, longest, tokenizer = SMALLEST_VOCABULARY, self.listed.max_model_len, None
-        if folder := opened.checkpoint.folder if opened else self._folder(recipe):
+        if folder:
             config = ModelConfig.from_folder(folder)
             vocab_size, longest = config.vocab_size, longest or config.max_positions
             tokenizer = load_tokenizer(folder, recipe.trust_remote_code) if has_dataset else None

@@ -2,14 +2,17 @@
 
 import logging
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from llmctl.bench.metrics import combine, measure
 from llmctl.bench.report import Report, report_head
-from llmctl.bench.url_client import UrlClient
+from llmctl.bench.url_client import BodyRefused, UrlClient
 from llmctl.bench.workload import Workload
+from llmctl.recipes.errors import InputError
 from llmctl.runtime.host.progress import progress
+from llmctl.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -18,13 +21,19 @@ NOT_MEASURED = ("steps", "peak_batch", "accepted_tokens_per_step", "ceiling", "b
 _UNKNOWN = ("weights", "quantization", "dtype", "cache_dtype", "device")
 
 
-def run_url_benchmark(client: UrlClient, model: str, workload: Workload, vocab_size: int) -> Report:
+def run_url_benchmark(
+    client: UrlClient,
+    model: str,
+    workload: Workload,
+    vocab_size: int,
+    find_tokenizer: Callable[[], Tokenizer | None] = lambda: None,
+) -> Report:
     """Warm up, time the workload and return its report."""
     config, repeats = workload.config, []
     report = {**report_head("bench"), "model": model, "backend": "http", "url": client.url}
     report |= dict.fromkeys(_UNKNOWN, "unknown")
     warm_up = replace(workload.first(1), output_lengths=[min(workload.output_lengths[0], 4)])
-    client.run(model, unseen(warm_up, vocab_size))
+    _warm_up(client, model, unseen(warm_up, vocab_size), find_tokenizer)
     logger.info("Timing %d requests to %s", len(workload), client.url)
     with progress("Requests", len(workload) * config.repeat) as advance:
         for _ in range(config.repeat):
@@ -32,6 +41,22 @@ def run_url_benchmark(client: UrlClient, model: str, workload: Workload, vocab_s
             metrics: dict[str, Any] = {**measure(run, config.goodput), "accepted_tokens_per_step": None}
             repeats.append(metrics if client.tells_cached_tokens else {**metrics, "cache_hit_rate": None})
     return {**report, **combine(repeats), "workload": workload.describe()}
+
+
+def _warm_up(
+    client: UrlClient, model: str, workload: Workload, find_tokenizer: Callable[[], Tokenizer | None]
+) -> None:
+    """A server that refuses token ids is sent text from here on."""
+    try:
+        client.run(model, workload)
+    except BodyRefused as refusal:
+        if client.tokenizer:
+            raise
+        if not (tokenizer := find_tokenizer()):
+            raise InputError(f"{refusal}; if it takes only text, give a --model with a tokenizer") from None
+        client.tokenizer = tokenizer
+        client.run(model, workload)
+        logger.warning("Sending text, whose tokens may differ a little, since for token ids %.300s", refusal)
 
 
 def unseen(workload: Workload, vocab_size: int) -> Workload:

@@ -18,10 +18,15 @@ from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.host.descriptors import raise_descriptor_limit
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.scheduler.request import CompletionOutput, RequestOutput
+from llmctl.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 SECONDS_TO_CONNECT, SECONDS_OF_SILENCE = 30, 3600
+
+
+class BodyRefused(InputError):
+    """The server has found fault with what a request holds."""
 
 
 class Listed(msgspec.Struct):
@@ -64,6 +69,8 @@ class UrlClient:
     """Up to and including /v1."""
     api_key: str | None = field(repr=False)
     tells_cached_tokens: bool = False
+    tokenizer: Tokenizer | None = None
+    """If there is one, prompts are sent as its text, and not as token ids."""
     _warned: set[str] = field(default_factory=set)
 
     @classmethod
@@ -96,10 +103,18 @@ class UrlClient:
 
     async def _run(self, model: str, workload: Workload, advance: Callable[[int], None]) -> Run:
         total, schedule = len(workload), workload.arrivals
+        prompts = workload.prompts
+        if tokenizer := self.tokenizer:  # The text of random ids has other tokens, and mostly more.
+            texts = map(tokenizer.decode, prompts)
+            prompts = [
+                tokenizer.encode(text, add_special_tokens=False)[: len(ids)]
+                for text, ids in zip(texts, prompts, strict=True)
+            ]
         bodies = [
-            _body(model, *each) for each in zip(workload.prompts, workload.sampling_params(), strict=True)
+            _body(model, tokenizer.decode(ids) if tokenizer else ids, params)
+            for ids, params in zip(prompts, workload.sampling_params(), strict=True)
         ]
-        requests = [RequestOutput(at, ids, [CompletionOutput(0)]) for at, ids in enumerate(workload.prompts)]
+        requests = [RequestOutput(at, ids, [CompletionOutput(0)]) for at, ids in enumerate(prompts)]
         arrivals, places = [0.0] * total, asyncio.Semaphore(workload.config.concurrency or total)
 
         async def send(index: int) -> None:
@@ -172,6 +187,7 @@ class UrlClient:
                     said = (await response.content.read(500)).decode(errors="replace")
                     remedy = {401: "; give --api-key", 429: "; lower --concurrency"}.get(status, "")
                     kind = InputError if status < 500 and status != 429 else LlmctlError
+                    kind = BodyRefused if status in (400, 422) else kind
                     raise kind(f"{url} answered {status}: {said}{remedy}")
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -185,7 +201,7 @@ class UrlClient:
             logger.warning("%s", message)
 
 
-def _body(model: str, prompt: list[int], params: SamplingParams) -> bytes:
+def _body(model: str, prompt: list[int] | str, params: SamplingParams) -> bytes:
     """It names the filters too, since a server would fill in the model's defaults."""
     body = {
         "model": model,

@@ -4,14 +4,17 @@ import contextlib
 import http.client
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from urllib.parse import urlsplit
 
 import openai
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 KEY = "test-key"
@@ -84,6 +87,11 @@ def running(folder, *flags, launcher=LLMCTL, env=None):
         finally:
             process.kill()
             process.stdout.close()
+
+
+def program(name):
+    """A command of this Python's environment, which need not be on the PATH."""
+    return shutil.which(name, path=sysconfig.get_path("scripts")) or pytest.skip("needs the dev-heavy extra")
 
 
 def wait_until(condition, seconds=60):

@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from llmctl.bench.workload import Target, make_workload
@@ -31,12 +32,14 @@ def other():
 
         def do_POST(self):
             server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            if not isinstance(server.bodies[-1]["prompt"], server.takes):
+                return self.answer("no such prompt", 422)
             count = server.bodies[-1]["max_tokens"]
             events = [{"choices": [{"text": "ab"}]}] * (count // 2) + server.ending(count)
             self.answer(": ping\r\n\r\n" + "".join(f"data:{json.dumps(each)}\r\n\r\n" for each in events))
 
-        def answer(self, text):
-            self.send_response(200)
+        def answer(self, text, status=200):
+            self.send_response(status)
             self.end_headers()
             self.wfile.write(text.encode())
 
@@ -45,6 +48,7 @@ def other():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.bodies, server.url = [], f"http://127.0.0.1:{server.server_port}/v1/"
+        server.takes = list
         server.ending = lambda count: [
             {"choices": [{"text": "", "finish_reason": "length"}], "usage": {"completion_tokens": count}}
         ]
@@ -102,6 +106,24 @@ def test_another_servers_tokens_are_counted_by_its_usage(other):
     sent = other.bodies[-1]
     assert (sent["model"], len(sent["prompt"]), sent["ignore_eos"]) == ("theirs", 40, True)
     assert (sent["temperature"], sent["top_p"], sent["top_k"]) == (0.5, 1, -1)
+
+
+def test_a_server_that_refuses_token_ids_is_sent_text(other, tiny_llama):
+    other.takes = str
+    result = bench(other.url, *SMALL)
+    assert (result.exit_code, "give a --model with a tokenizer" in result.stderr) == (2, True)
+
+    result = bench(other.url, *SMALL, "--model", tiny_llama, "--json")
+    assert "Sending text" in result.stderr
+    texts = [body["prompt"] for body in other.bodies[-4:]]
+    lengths = map(len, AutoTokenizer.from_pretrained(tiny_llama)(texts, add_special_tokens=False).input_ids)
+    # A prompt may be cut within a character, which takes up to 3 tokens here.
+    assert (len(set(texts)), list(lengths)) == (4, pytest.approx([40] * 4, abs=2))
+    assert json.loads(result.stdout)["input_tokens"] == 160
+
+    other.takes = ()
+    result = bench(other.url, *SMALL, "--model", tiny_llama)
+    assert (result.exit_code, "422: no such prompt" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import random
-import shutil
 import subprocess
 from collections import Counter
 
@@ -12,7 +11,7 @@ import psutil
 import pytest
 
 from llmctl import SamplingParams
-from tests.serve.servers import EXACT, KEY, events_of, running
+from tests.serve.servers import EXACT, KEY, events_of, program, running
 
 pytestmark = pytest.mark.heavy
 
@@ -99,11 +98,10 @@ def test_a_storm_gives_no_500_no_wrong_answer_and_no_leak(stormed, llm):
     assert stormed.call("/v1/completions", everything)[0] == 200  # No place in the queue is still held.
 
 
-@pytest.mark.skipif(not shutil.which("schemathesis"), reason="needs schemathesis on the PATH")
 def test_schemathesis_finds_no_500(stormed, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [
-        "schemathesis",
+        program("schemathesis"),
         "run",
         f"{stormed.url}/openapi.json",
         "--header",
