@@ -16,6 +16,7 @@ from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.data.corpus import check_calibration_texts
 from llmctl.runtime.host.files import expand_path
+from llmctl.runtime.scheduler.speculation_checks import check_speculation
 
 
 def problems_of(selection: Selection) -> list[str]:
@@ -37,7 +38,8 @@ def problems_of(selection: Selection) -> list[str]:
 def _check_model(recipe: Recipe) -> None:
     folder, is_final = pipeline.find_source(recipe)
     checkpoint, wanted = Checkpoint.open(folder), recipe.quantization
-    Limits.resolve(checkpoint.config, recipe.build, recipe.runtime)
+    limits = Limits.resolve(checkpoint.config, recipe.build, recipe.runtime)
+    check_speculation(checkpoint.config, recipe.runtime, limits.max_seq_len)
     if is_final:
         builder.check_targets(recipe, algo=checkpoint.algo)
         loss_limit.review(recipe, folder, cached=False)

@@ -20,6 +20,7 @@ from llmctl.runtime.checkpoint.shard import check_divides
 from llmctl.runtime.engine import Engine, ranks
 from llmctl.runtime.host import machine, marker, staging, store
 from llmctl.runtime.host.files import expand_path
+from llmctl.runtime.scheduler.speculation_checks import check_speculation
 
 logger = logging.getLogger(__name__)
 
@@ -167,7 +168,8 @@ def _engine(recipe: Recipe, *, needs_plans: bool = True) -> Engine:
     builder.check_targets(recipe)
     source = _Source.of(recipe)
     config = Checkpoint.open(source.folder).config
-    Limits.resolve(config, recipe.build, recipe.runtime)  # Refuses them before any work is done.
+    limits = Limits.resolve(config, recipe.build, recipe.runtime)  # Refuses them before any work is done.
+    check_speculation(config, recipe.runtime, limits.max_seq_len)
     longest = Limits.resolve(config, recipe.build).max_seq_len
     resolved = load_recipe(recipe, values={"build.max_seq_len": longest})
     commit = hub.commit_of(source.folder)

@@ -103,9 +103,11 @@ def quantize(recipe: Recipe, output: Path, source: Path | None = None) -> Checkp
 
             from llmctl.quant.calibration import calibrate
             from llmctl.quant.child import calibrate_in_child, is_in_a_group
+            from llmctl.quant.mtp import keep_mtp_head
 
-            before = _file_versions(source)
-            (calibrate_in_child if is_in_a_group() else calibrate)(recipe, Checkpoint.open(source), staged)
+            before, original = _file_versions(source), Checkpoint.open(source)
+            (calibrate_in_child if is_in_a_group() else calibrate)(recipe, original, staged)
+            keep_mtp_head(original, staged)
             if _file_versions(source) != before:  # `transformers` works on a view of them.
                 raise InputError(f"{source} changed while it was being calibrated; run the command again")
             small = hub.model_files(source, weights=False)

@@ -26,6 +26,8 @@ PATH_KEYS: tuple[Key, ...] = (
     ("bench", "dataset"),
     ("bench", "lora"),
     ("runtime", "peft_cache_config", "lora_prefetch_dir"),
+    ("runtime", "speculative_config", "speculative_model_dir"),
+    ("runtime", "speculative_config", "speculative_model"),
 )
 """The keys that hold either a name or a path."""
 DATASET_WORDS = ("self", "cnn_dailymail")

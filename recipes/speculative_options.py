@@ -6,17 +6,25 @@ from pydantic import Field, model_validator
 
 from llmctl.recipes.section import Section
 
-KEYS = {
-    "Lookahead": ("max_window_size", "max_ngram_size", "max_verification_set_size"),
-    "NGram": ("max_draft_len", "max_matching_ngram_size"),
+ON_DEVICE = ("NGram", "DraftTarget", "MTP")
+TYPES_OF_KEY = {
+    **dict.fromkeys(("max_window_size", "max_ngram_size", "max_verification_set_size"), ("Lookahead",)),
+    **dict.fromkeys(("max_draft_len", "adapt_draft_len"), ON_DEVICE),
+    "max_matching_ngram_size": ("NGram",),
+    "speculative_model_dir": ("DraftTarget",),
+}
+SPELLINGS = {
+    "verification_set_size": "max_verification_set_size",
+    "num_nextn_predict_layers": "max_draft_len",
+    "speculative_model": "speculative_model_dir",
 }
 
 
 class SpeculativeConfig(Section):
     """Guessing tokens ahead, to confirm several in a step. The output does not change."""
 
-    decoding_type: Literal["Lookahead", "NGram"]
-    """`Lookahead` refines guesses with the model itself. `NGram` copies them from the text so far."""
+    decoding_type: Literal["Lookahead", "NGram", "DraftTarget", "MTP"]
+    """Who guesses: the model by iteration, a search of the text, a smaller model, or the model's head."""
     max_window_size: int = Field(default=4, ge=1, le=16)
     """Lookahead: how many future positions are refined in each step."""
     max_ngram_size: int = Field(default=3, ge=2, le=8)
@@ -24,26 +32,39 @@ class SpeculativeConfig(Section):
     max_verification_set_size: int = Field(default=4, ge=1, le=16)
     """Lookahead: how many n-grams are verified in each step. Also spelled `verification_set_size`."""
     max_draft_len: int = Field(default=4, ge=1, le=32)
-    """NGram: how many tokens are guessed in each step."""
+    """The others: the most tokens that are guessed in a step. Also spelled `num_nextn_predict_layers`."""
+    adapt_draft_len: bool = True
+    """The others: guess fewer, or none, where that measures faster."""
     max_matching_ngram_size: int = Field(default=3, ge=1, le=32)
     """NGram: the most trailing tokens that are looked for in the text so far."""
+    speculative_model_dir: str | None = Field(default=None, min_length=1)
+    """DraftTarget: the smaller model's hub name, folder or engine. Also spelled `speculative_model`."""
+
+    @property
+    def on_device(self) -> bool:
+        """Whether the device makes and accepts the drafts."""
+        return self.decoding_type in ON_DEVICE
 
     @model_validator(mode="before")
     @classmethod
-    def _other_spelling(cls, values: Any) -> Any:
-        if isinstance(values, dict) and "verification_set_size" in values:
-            values = dict(values)
-            size = values.pop("verification_set_size")
-            if values.setdefault("max_verification_set_size", size) != size:
-                raise ValueError("verification_set_size and max_verification_set_size differ; give only one")
+    def _other_spellings(cls, values: Any) -> Any:
+        for other, key in SPELLINGS.items():
+            if isinstance(values, dict) and other in values:
+                values = dict(values)
+                value = values.pop(other)
+                if values.setdefault(key, value) != value:
+                    raise ValueError(f"{other} and {key} differ; give only one")
         return values
 
     @model_validator(mode="after")
     def _keys_suit_the_type(self) -> Self:
-        for kind, keys in KEYS.items():
-            for key in keys:
-                if kind != self.decoding_type and getattr(self, key) != type(self).model_fields[key].default:
-                    raise ValueError(f"{key} belongs to decoding_type {kind}, not {self.decoding_type}")
+        for key, kinds in TYPES_OF_KEY.items():
+            if self.decoding_type not in kinds and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(
+                    f"{key} belongs to decoding_type {' or '.join(kinds)}, not {self.decoding_type}"
+                )
+        if self.decoding_type == "DraftTarget" and not self.speculative_model_dir:
+            raise ValueError("DraftTarget needs speculative_model_dir, the model that drafts")
         return self
 
 
@@ -53,3 +74,11 @@ class LookaheadDecodingConfig(SpeculativeConfig):
 
 class NGramDecodingConfig(SpeculativeConfig):
     decoding_type: Literal["NGram"] = "NGram"
+
+
+class DraftTargetDecodingConfig(SpeculativeConfig):
+    decoding_type: Literal["DraftTarget"] = "DraftTarget"
+
+
+class MTPDecodingConfig(SpeculativeConfig):
+    decoding_type: Literal["MTP"] = "MTP"

@@ -66,10 +66,14 @@ class EngineFolder:
         """The back end that runs the recipe on that GPU, and why."""
         choice = choose_backend(recipe.backend, self.manifest.plans, gpu, recipe.dtype, self.rebuild_command)
         asked, built = recipe.build.tensor_parallel_size, self.manifest.recipe.build.tensor_parallel_size
-        if choice.backend == "torch" or asked == built:
+        drafts = recipe.runtime.speculative_config
+        with_mtp = drafts and drafts.decoding_type == "MTP"
+        if choice.backend == "torch" or (asked == built and not with_mtp):
             return choice
         problem = (
-            f"the plans are for a tensor_parallel_size of {built}, not {asked}; "
+            "MTP speculation reads hidden states, which the plans don't give out"
+            if with_mtp
+            else f"the plans are for a tensor_parallel_size of {built}, not {asked}; "
             f"`{self.rebuild_command} --set build.tensor_parallel_size={asked}` rebuilds them"
         )
         if recipe.backend == "tensorrt":

@@ -22,9 +22,7 @@ class ShardedBackend:
         self._backend, own = backend, shard.tokens(shard.rank)
         self._widths = [part.stop - part.start for part in map(shard.tokens, range(shard.size))]
         self._width = own.stop - own.start
-        # Other ranks' tokens name the row of zeros after this rank's, so that the sum is the embedding.
-        self._rows = torch.full((shard.whole.vocab_size,), self._width, dtype=torch.int32, device=device)
-        self._rows[own] = torch.arange(self._width, dtype=torch.int32, device=device)
+        self._rows = embedding_rows(shard, device)
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
         own = self._backend.forward({**state, TOKEN_IDS: self._rows.index_select(0, state[TOKEN_IDS])})
@@ -38,6 +36,14 @@ class ShardedBackend:
         return torch.cat(
             [part[:, :n] for part, n in zip(parts.split(rows), self._widths, strict=True)], dim=1
         )
+
+
+def embedding_rows(shard: Shard, device: torch.device) -> torch.Tensor:
+    """Other ranks' tokens name the row of zeros after this rank's, so that the sum is the embedding."""
+    own = shard.tokens(shard.rank)
+    rows = torch.full((shard.whole.vocab_size,), own.stop - own.start, dtype=torch.int32, device=device)
+    rows[own] = torch.arange(own.stop - own.start, dtype=torch.int32, device=device)
+    return rows
 
 
 def with_whole_vocabulary(backend: Backend, setup: Setup) -> Backend:

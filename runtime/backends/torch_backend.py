@@ -1,7 +1,8 @@
 """The `torch` back end."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -9,10 +10,14 @@ import torch
 from llmctl.runtime.backends.compiled_ops import compile_ops
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.lora.ops import with_adapters
-from llmctl.runtime.models.decoder import decode
+from llmctl.runtime.models.decoder import Model, decode, embed, logits_of, run_layers
+from llmctl.runtime.models.ops import Ops
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.weights.linear import Linear
+
+HIDDEN = "hidden"
+"""If a step's state has this tensor, it gets every row's last hidden state, after the final norm."""
 
 
 def ops_for(setup: Setup) -> PlainOps:
@@ -36,8 +41,8 @@ class TorchBackend:
             return linear
 
         reader = WeightReader(setup.checkpoint, setup.dtype, setup.device, prepare)
-        model, self._plugin_weights = reader.model(), reader.plugin_weights()
-        self._model = replace(model, layers=list(model.layers))
+        model, self._plugin_weights = self._read(reader), reader.plugin_weights()
+        self.model = replace(model, layers=list(model.layers))
         self.weight_bytes = sum(
             weight.nbytes for weight in {model.embedding, *weights, *self._plugin_weights.values()}
         )
@@ -48,8 +53,8 @@ class TorchBackend:
 
     def with_layers_of(self, other: "TorchBackend", indices: Collection[int]) -> "TorchBackend":
         """A back end that runs these layers with the weights of another precision. Nothing is copied."""
-        mixed, pairs = copy.copy(self), zip(self._model.layers, other._model.layers, strict=True)
-        mixed._model = replace(self._model, layers=[pair[at in indices] for at, pair in enumerate(pairs)])
+        mixed, pairs = copy.copy(self), zip(self.model.layers, other.model.layers, strict=True)
+        mixed.model = replace(self.model, layers=[pair[at in indices] for at, pair in enumerate(pairs)])
         theirs = other._plugin_weights.items()  # Named `PLUGIN.LAYER.…`.
         mixed._plugin_weights = self._plugin_weights | {
             name: weight for name, weight in theirs if int(name.split(".")[1]) in indices
@@ -57,8 +62,26 @@ class TorchBackend:
         return mixed
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        ops = self._adapted if "owners" in state else self._ops
+        with self._reading(state):
+            return (
+                self._with_hidden(ops, embed(ops, self.model)) if HIDDEN in state else decode(ops, self.model)
+            )
+
+    def _read(self, reader: WeightReader) -> Model:
+        return reader.model()
+
+    @contextmanager
+    def _reading(self, state: Mapping[str, torch.Tensor]) -> Iterator[None]:
         self._ops.state = {**state, **self._plugin_weights}
         try:
-            return decode(self._adapted if "owners" in state else self._ops, self._model)
+            yield
         finally:
             self._ops.state = {}
+
+    def _with_hidden(self, ops: Ops[torch.Tensor], residual: torch.Tensor) -> torch.Tensor:
+        x, residual = run_layers(ops, self.model, residual, every_row=True)
+        assert x is not None
+        sampled = ops.sampled(x), ops.sampled(residual)
+        self._ops.state[HIDDEN][: len(x)] = ops.add_norm(x, residual, self.model.final_norm, None)[0]
+        return logits_of(ops, self.model, *sampled)

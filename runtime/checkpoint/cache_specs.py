@@ -60,3 +60,8 @@ class RecurrentState:
 
 
 CacheSpec = PagedKV | RecurrentState
+
+
+def sees_everything(spec: CacheSpec) -> bool:
+    """Whether a sequence holds a block for each of its tokens."""
+    return isinstance(spec, PagedKV) and not spec.window

@@ -40,6 +40,8 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float = 0.0
     """If positive, the logits are `logit_cap * tanh(logits / logit_cap)`."""
+    ships_mtp: bool = False
+    """Whether the family's checkpoints come with a multi-token prediction head."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> "ModelConfig":

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
+from llmctl.runtime.checkpoint.cache_specs import PagedKV
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.formats.base import Storage
-from llmctl.runtime.checkpoint.inventory import EMBEDDING, HEAD, missing_kv_scales, unread_tensor
+from llmctl.runtime.checkpoint.inventory import EMBEDDING, FINAL_NORM, HEAD, missing_kv_scales, unread_tensor
 from llmctl.runtime.checkpoint.keys import warn_once
 from llmctl.runtime.checkpoint.quant_config import declared_formats
 from llmctl.runtime.checkpoint.shard import Shard
 from llmctl.runtime.checkpoint.weight_files import (
+    MTP_FILE,
     StoredTensor,
     find_weight_files,
     read_rescaling,
@@ -24,6 +26,12 @@ from llmctl.runtime.host.files import read_json
 
 RANDOM_WEIGHTS = "random_weights.json"
 """Holds `{"seed": N}` in a checkpoint whose weights are drawn at load time."""
+MTP_NAMES = (
+    ("mtp.layers.0.", "model.layers.0."),
+    ("mtp.norm.", f"{FINAL_NORM}."),
+    ("mtp.", "mtp."),
+    ("", None),
+)
 
 
 class Part(NamedTuple):
@@ -108,6 +116,20 @@ class Checkpoint:
         """What each rank holds. A single one has nothing to exchange."""
         return [self.for_rank(rank, size) for rank in range(size)] if size > 1 else [self]
 
+    def mtp_head(self) -> "Checkpoint":
+        """The multi-token prediction head, as a model whose one layer is like this one's attention layers."""
+        layer = next(each for each in self.whole_config.layers if isinstance(each.mixer.cache, PagedKV))
+        config = replace(self.whole_config, layers=(layer,), prefixes=MTP_NAMES)
+        storage = declared_formats(self.folder, random=self.random_seed is not None)[0]
+        storage = storage and storage.renamed(config.own_name)
+        head = replace(self, config=config, kv_cache="none", plugins=(), shard=None, storage=storage)
+        if self.random_seed is None and "mtp.fc.weight" not in head.tensors():
+            raise InputError(
+                f"{self.folder} has no mtp.* tensors, which transformers drops when it saves a model; "
+                "use the published checkpoint, or another decoding_type than MTP"
+            )
+        return head.for_rank(self.shard.rank, self.shard.size) if self.shard else head
+
     def share(self, own: int, whole: int) -> slice:
         """This rank's `own` of `whole` places."""
         return self.shard.block(own, whole) if self.shard else slice(0, whole)
@@ -134,7 +156,8 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, StoredTensor]:
         """The text model's tensors, by llmctl's names. Refuses any that the model would pass over."""
-        config, stored = self.whole_config, stored_tensors(self.weight_files())
+        config, mtp = self.whole_config, self.folder / MTP_FILE
+        stored = stored_tensors([*self.weight_files(), *[mtp] * mtp.is_file()])
         tensors = {own: tensor for name, tensor in stored.items() if (own := config.own_name(name))}
         # Without the usual names, the error about the first missing tensor says more.
         usual = any(name.startswith("model.layers.") for name in tensors)

@@ -19,6 +19,7 @@ from llmctl.runtime.checkpoint.quant_config import OLD_CONFIGS, QUANT_CONFIG
 from llmctl.runtime.checkpoint.weight_files import (
     ADAPTER_CONFIG,
     INDEX,
+    MTP_FILE,
     NAMING_KEY,
     RESCALING_FILE,
     SINGLE_FILE,
@@ -35,7 +36,7 @@ from llmctl.runtime.text.tokenizer_files import TOKENIZER_FILES
 logger = logging.getLogger(__name__)
 
 SMALL_FILES = ("config.json", "generation_config.json", QUANT_CONFIG, *OLD_CONFIGS, *TOKENIZER_FILES)
-OWN_FILES = (RANDOM_WEIGHTS, "calibration.json", RESCALING_FILE)
+OWN_FILES = (RANDOM_WEIGHTS, "calibration.json", RESCALING_FILE, MTP_FILE)
 SECONDS_TO_ANSWER = 8.0
 SECONDS_TO_ANSWER_IF_CACHED = 1.5
 

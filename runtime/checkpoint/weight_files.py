@@ -22,6 +22,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 RESCALING_FILE = "adapter_frames.tensors"
 """The factors that AWQ moved between projections, which adapters need. It is safetensors under another
 suffix, since some programs take every `.safetensors` file for weights."""
+MTP_FILE = "mtp_head.tensors"
+"""The `mtp.*` tensors of a calibrated model, as they were. It is safetensors too."""
 
 _WRAPPERS = re.compile(
     r"^(?:(?:module|_orig_mod)\.)+|(?<![^.])(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)\."

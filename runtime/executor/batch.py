@@ -9,11 +9,12 @@ import torch
 
 from llmctl.runtime.checkpoint.cache_specs import PagedKV
 from llmctl.runtime.executor.cache_tensors import CacheTensors, cache_groups
+from llmctl.runtime.executor.description import Describer, Places, num_decoding
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.models.constants import constant_state
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.adapter_pages import max_columns
-from llmctl.runtime.scheduler.block_pool import PADDING_BLOCK
+from llmctl.runtime.scheduler.drafting import lane_width
 from llmctl.runtime.scheduler.sampling import SETTINGS
 from llmctl.runtime.scheduler.step import Step
 
@@ -39,46 +40,57 @@ class Shape(NamedTuple):
 
 
 class Inputs:
-    """One int32 buffer on the device: the last step's draws, then the next step's description."""
+    """One int32 buffer on the device: the last step's draws and lanes, then the next step's description."""
 
-    def __init__(self, setup: Setup) -> None:
-        limits, self._block_size = setup.limits, setup.limits.tokens_per_block
+    def __init__(self, setup: Setup, *, many_in_flight: bool = False) -> None:
+        limits, drafts = setup.limits, setup.options.speculative_config
         self._groups = cache_groups(setup)
         self._max_columns = max_columns(setup.options)
         self.span = _span_limit(setup)
+        self._describer = Describer(setup, self.span)
         tokens, batch = limits.max_num_tokens, limits.max_batch_size
         most_draws = batch + limits.max_scored_rows
-        self._offset = 4 * most_draws
-        largest = self._layout(Shape(tokens, tokens + batch, batch, tokens // self.span + batch, True, True))
-        size = largest["blocks"].start + len(self._groups) * (
-            1 + batch * limits.blocks_for(limits.max_seq_len)
-        )
+        longest = drafts.max_draft_len if drafts and drafts.on_device else 0
+        num_lanes, width = min(batch, limits.max_scored_rows) if longest else 0, lane_width(longest)
+        self._lanes_at = 4 * most_draws
+        self._offset = self._lanes_at + 4 * cdiv(num_lanes * width, 4)
+        largest = Shape(tokens, tokens + batch, most_draws, tokens // self.span + batch, True, True)
+        tables = len(self._groups) * (1 + batch * limits.blocks_for(limits.max_seq_len))
+        late_words = (num_lanes + limits.max_scored_rows) * (3 + len(self._groups)) * (3 + longest)
+        size = self._layout(largest)["blocks"].start + tables + late_words * bool(longest)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=setup.device)
         self.draws = self._buffer[: 2 * most_draws].view(-1, 2)
+        self.lanes = self._buffer[self._lanes_at :][: num_lanes * width].view(num_lanes, width)
         # Two steps can be in flight, and the older one's upload may not have happened yet.
-        self._staging = [
-            torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda) for _ in range(2)
-        ]
+        self._staging = [] if many_in_flight else [self._pinned(size) for _ in range(2)]
 
     def shape_of(self, step: Step, *, all_spans: bool = False) -> Shape:
         """With `all_spans`, decodes count as chunks of one row, so that any mix of the two has one shape."""
-        rows, decodes = (
-            _rows(step),
-            0 if all_spans or step.drafts else int((step.counts == 1).cumprod().sum()),
-        )
-        spans = int((cdiv(rows[decodes:], self.span)).sum())
-        return Shape(int(rows.sum()), step.num_logits, decodes, spans, bool(step.drafts), bool(step.adapters))
+        rows, decoding = step.rows(), 0 if all_spans else num_decoding(step)
+        decodes, spans = int(rows[:decoding].sum()), int(cdiv(rows[decoding:], self.span).sum())
+        return Shape(int(rows.sum()), step.num_logits, decodes, spans, step.has_trees, bool(step.adapters))
 
     def upload(self, step: Step, shape: Shape) -> None:
         """Describe a step on the device, padded to `shape`."""
+        layout, decoding = self._layout(shape), num_decoding(step) if shape.decodes else 0
+        places = Places(layout, self._lanes_at, self.lanes.shape[1])
+        arrays = self._describer.describe(step, decoding, places)
+        late = self._describer.late_words(step, arrays, decoding, places)
+        late_at = layout["blocks"].start + len(arrays["blocks"])
+        end = late_at + (0 if late is None else late.size)
         self._staging.reverse()
-        host, layout = self._staging[0].numpy(), self._layout(shape)
-        arrays = self._describe(step, min(shape.decodes, len(step.slots)), layout["literals"].start)
-        end = layout["blocks"].start + len(arrays["blocks"])
+        staging = self._staging[0] if self._staging else self._pinned(end)
+        host = staging.numpy()
         host[self._offset : layout["blocks"].start] = 0  # Padding rows: position 0, in the padding block.
         for name, values in arrays.items():
             host[layout[name]][: len(values)] = values
-        self._buffer[self._offset : end].copy_(self._staging[0][self._offset : end], non_blocking=True)
+        if late is not None:
+            host[late_at:end] = late.ravel()
+        self._buffer[self._offset : end].copy_(staging[self._offset : end], non_blocking=True)
+        if late is not None:
+            words = self._buffer[late_at:end].view(late.shape)
+            accepted = self._buffer.index_select(0, words[1]).long()
+            self._buffer.scatter_(0, words[0].long(), words[2:].gather(0, accepted[None])[0])
 
     def state(self, shape: Shape) -> dict[str, torch.Tensor]:
         """The tensors of the step last uploaded. Drawn tokens are gathered without leaving the device."""
@@ -100,6 +112,9 @@ class Inputs:
 
     def settings(self, shape: Shape) -> torch.Tensor:
         return self._buffer[self._layout(shape)["settings"]].view(-1, 8)
+
+    def _pinned(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
 
     def _layout(self, shape: Shape) -> dict[str, slice]:
         sizes = dict.fromkeys(("literals", "sources", "positions"), shape.tokens)
@@ -124,86 +139,6 @@ class Inputs:
         starts = list(accumulate((cdiv(size, 4) * 4 for size in sizes.values()), initial=self._offset))
         layout = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
         return {**layout, "blocks": slice(starts[-1], None)}
-
-    def _describe(self, step: Step, decodes: int, literals_at: int) -> dict[str, np.ndarray]:
-        counts, rows, size = step.counts, _rows(step), self._block_size
-        ends, first_rows = step.starts + counts, rows.cumsum() - rows
-        known, known_positions = _ranges(first_rows, counts), _ranges(step.starts, counts)
-        token_ids, positions = np.zeros((2, rows.sum()), np.int32)
-        token_ids[known], positions[known] = step.token_ids, known_positions
-        trees = np.zeros((len(positions) if step.drafts else 0, 2), np.int32)
-        draws, owners = [first_rows + counts - 1], [np.arange(len(counts))]
-        for index, draft in step.drafts.items():
-            at = first_rows[index] + counts[index] + np.arange(len(draft.tokens))
-            token_ids[at], positions[at] = draft.tokens, ends[index] + draft.depths
-            trees[at] = counts[index] + np.transpose([draft.forks, draft.branches])
-            draws.append(at)
-            owners.append(np.full(len(at), index))
-        settings = step.settings[step.slots[np.concatenate(owners)]]
-        settings["position"] = positions[np.concatenate(draws)] + 1
-        arrays = {
-            "literals": token_ids,
-            "sources": np.where(token_ids < 0, -2 - 2 * token_ids, literals_at + np.arange(len(token_ids))),
-            "positions": positions,
-            "trees": trees.ravel(),
-            "sample_rows": np.concatenate([*draws, _ranges(first_rows[step.scored], counts[step.scored])]),
-            "settings": settings.view(np.int32),
-        }
-        if step.adapters:
-            arrays["owners"] = step.adapters.owners.repeat(rows)
-            arrays["sampled_owners"] = arrays["owners"][arrays["sample_rows"]]
-            arrays["adapter_columns"] = step.adapters.columns.ravel()
-
-        sizes = cdiv(ends, size)
-        entries = _ranges(step.slots * step.tables.shape[2], sizes)
-        spans, span_owners = self._spans(step.starts, rows, first_rows, decodes)
-        for group, (spec, tables) in enumerate(zip(self._groups, step.tables, strict=True)):
-            if not isinstance(spec, PagedKV):
-                states = tables[step.slots, 0]
-                arrays[f"state_decodes.{group}"] = states[:decodes]
-                arrays[f"state_chunks.{group}"] = np.column_stack([first_rows, rows, counts, states])[
-                    decodes:
-                ].ravel()
-                continue
-            table_starts = 1 + group * len(entries) + sizes.cumsum() - sizes  # After the padding rows' table.
-            slots = np.zeros_like(positions)
-            slots[known] = (
-                tables[step.slots.repeat(counts), known_positions // size] * size + known_positions % size
-            )
-            arrays[f"slots.{group}"], arrays[f"decodes.{group}"] = slots, table_starts[:decodes]
-            arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
-        arrays["blocks"] = np.concatenate(
-            [[PADDING_BLOCK], *(tables.ravel()[entries] for tables in step.tables)]
-        )
-        return arrays
-
-    def _spans(
-        self, starts: np.ndarray, rows: np.ndarray, first_rows: np.ndarray, decodes: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The chunks in pieces that the attention kernel takes, longest context first, and whose they are."""
-        if decodes == len(rows):
-            return np.empty((0, 3), np.int32), np.empty(0, np.int32)
-        pieces = cdiv(rows[decodes:], self.span)
-        owners = np.arange(decodes, len(rows)).repeat(pieces)
-        before = _ranges(np.zeros_like(pieces), pieces) * self.span
-        spans = np.column_stack(
-            [first_rows[owners] + before, np.minimum(rows[owners] - before, self.span), first_rows[owners]]
-        )
-        order = np.argsort(-starts[owners] - before, kind="stable")
-        return spans[order], owners[order]
-
-
-def _rows(step: Step) -> np.ndarray:
-    """Each sequence's rows: its known tokens, then its draft."""
-    rows = step.counts.copy()
-    for index, draft in step.drafts.items():
-        rows[index] += len(draft.tokens)
-    return rows
-
-
-def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`range(start, start + count)` for each pair, joined."""
-    return (starts - counts.cumsum() + counts).repeat(counts) + np.arange(counts.sum())
 
 
 def _span_limit(setup: Setup) -> int:

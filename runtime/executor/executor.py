@@ -107,20 +107,24 @@ class Executor:
                 sequence = sequences[row]
                 if not sequence.finished and len(new := logits[sequence.num_scored - step.starts[row] :]):
                     self.observe_logits(sequence.request_id, sequence.num_scored, new)
-        scored = plan_scores(step, sequences)
+        scored, speculation = plan_scores(step, sequences), self.scheduler.speculation
+        turn, proposal = speculation.settle(step) if speculation else (None, None)
         masked, failed = self.guidance.masks(step, sequences)
         for request_id, error in failed.items():
             self._requests.fail(request_id, error, update)
         edited = plan_edits(step, sequences, self._setup.checkpoint.config.vocab_size)
-        sampled = self.runner.sample(SamplePlan(edited, [rows for _, rows in scored], masked))
+        sampled = self.runner.sample(SamplePlan(edited, [rows for _, rows in scored], masked, proposal))
         outputs = {sequence: row for row, sequence in enumerate(sequences) if sequence.num_in_flight}
         drafts = {row: (step.drafts[row], rows) for row, rows in step.draft_rows().items()}
-        return Drawn(outputs, drafts, [sequence for sequence, _ in scored]), sampled
+        return Drawn(outputs, drafts, [sequence for sequence, _ in scored], turn), sampled
 
     def _collect(self, update: Update) -> None:
         if self._in_flight:
             (drawn, sampled), self._in_flight = self._in_flight, None
-            self._requests.advance(drawn, sampled.read(), update)
+            results = sampled.read()
+            if self.scheduler.speculation and drawn.turn:
+                self.scheduler.speculation.read(drawn.turn, results.lanes, results.time)
+            self._requests.advance(drawn, results, update)
 
     def _with_events(self, update: Update) -> Update:
         update.cache_events = self.scheduler.cache.events.take()

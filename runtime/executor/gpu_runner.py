@@ -4,28 +4,26 @@ import gc
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Self
 
 import torch
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.executor.batch import Shape, bare_step
+from llmctl.runtime.executor.graph_shapes import graph_shapes
 from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.executor.runner import Runner
-from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.tuning import ADAPTED_TIERS, LINEAR_TIERS
 from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.adapter_pages import StepAdapters
-from llmctl.runtime.scheduler.drafting import Draft, make_drafter
+from llmctl.runtime.scheduler.drafting import Draft
 from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
-from llmctl.runtime.scheduler.sample_plan import SamplePlan, rehearsal
+from llmctl.runtime.scheduler.sample_plan import SamplePlan, rehearsal, rehearsed_proposal
 from llmctl.runtime.scheduler.step import Step
 
-PROMPT_GRAPH_TOKENS = (16, 64, 128, 256, 384, 512, 768, 1024, 1536)
-"""Steps with prompt tokens are graphs too, while launching their kernels takes longer than running them."""
-PROMPT_GRAPH_SEQUENCES = 128
 GRAPH_BYTES_PER_LAYER = 2**17
 """What the driver keeps for one graph, generously. One with adapters has twice the kernels."""
 REPLAY_TOLERANCE = 1e-3
@@ -33,23 +31,34 @@ REPLAY_TOLERANCE = 1e-3
 
 
 class GpuRunner(Runner):
-    def __init__(self, setup: Setup, backend: Backend) -> None:
-        super().__init__(setup, backend)
+    def __init__(self, setup: Setup, backend: Backend, *, drafts: bool = False) -> None:
+        super().__init__(setup, backend, drafts=drafts)
         self._stream = torch.cuda.Stream(setup.device)
-        self._sizes = setup.options.graph_batch_sizes(setup.limits.max_batch_size)
-        self._drafter = make_drafter(setup.options.speculative_config)
+        self._drafts = drafts
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         self._graph_pool: object = None
         self._expects_adapters = setup.options.expects_adapters and backend.takes_adapters
         self._last_end: tuple[torch.cuda.Event, float] | None = None
         torch.cuda.synchronize(setup.device)
 
+    def for_drafts(self, setup: Setup, backend: Backend) -> Self:
+        runner = super().for_drafts(setup, backend)
+        runner._stream = self._stream
+        return runner
+
     def headroom(self) -> Headroom:
-        """Measured by running the largest steps, and with them every kernel that a run will need."""
-        device, limits = self.setup.device, self.setup.limits
+        """Measured by running the largest steps."""
+        torch.cuda.synchronize(self.setup.device)
         torch.cuda.empty_cache()
-        before, total = torch.cuda.mem_get_info(device)
+        before, total = torch.cuda.mem_get_info(self.setup.device)
+        graph_bytes = (self.drafter.rehearse() if self.drafter else 0) + self.rehearse()
+        free = torch.cuda.mem_get_info(self.setup.device)[0] - graph_bytes
+        return Headroom(total, max(before - free, 0), max(free, 0))
+
+    def rehearse(self) -> int:
+        device, limits, drafts = self.setup.device, self.setup.limits, self.setup.options.speculative_config
         graph_bytes, adapted = 0, self._expects_adapters
+        torch.cuda.empty_cache()
         # Graphs share a pool of their own, as large as the largest needs.
         if shapes := self._shapes_to_capture():
             reserved = torch.cuda.memory_reserved(device)
@@ -61,10 +70,12 @@ class GpuRunner(Runner):
             tiers = 1, 3, *LINEAR_TIERS, *(ADAPTED_TIERS if kind else ())
             for tokens in sorted({min(rows, limits.max_num_tokens) for rows in tiers}, reverse=True):
                 self._rehearse(_adapted(self._step_of(tokens), kind), edits=True)
-        if self._drafter and min(limits.max_num_tokens, limits.max_seq_len) > 1:
+        if drafts and not drafts.on_device and min(limits.max_num_tokens, limits.max_seq_len) > 1:
             self._rehearse(self._draft_step())
-        free = torch.cuda.mem_get_info(device)[0] - graph_bytes
-        return Headroom(total, max(before - free, 0), max(free, 0))
+        if drafts and self.drafter and min(limits.max_num_tokens, limits.max_seq_len) > 2:
+            self.forward(self._step_of(1))
+            self.sample(SamplePlan(proposal=rehearsed_proposal(drafts.max_draft_len))).wait()
+        return graph_bytes
 
     def allocate(self, plan: MemoryPlan) -> None:
         super().allocate(plan)
@@ -113,9 +124,8 @@ class GpuRunner(Runner):
 
     def _rehearse(self, step: Step, *, edits: bool = False) -> None:
         self.forward(step)
-        self.sample(
-            rehearsal(step, self.setup.checkpoint.config.vocab_size) if edits else SamplePlan()
-        ).wait()
+        vocab_size, edits = self.setup.checkpoint.config.vocab_size, edits and not self._drafts
+        self.sample(rehearsal(step, vocab_size) if edits else SamplePlan()).wait()
 
     def _open_pool(self) -> AdapterPool:
         """Steps with adapters get graphs of their own, so that the others pay nothing for them."""
@@ -139,19 +149,7 @@ class GpuRunner(Runner):
         return logits
 
     def _shapes_to_capture(self) -> list[Shape]:
-        shapes = [Shape(size, size, size) for size in self._sizes]
-        if self._sizes and self.setup.options.cuda_graph_padding_enabled:
-            for tokens in {min(size, self.setup.limits.max_num_tokens) for size in PROMPT_GRAPH_TOKENS}:
-                count = min(tokens, self._sizes[-1], PROMPT_GRAPH_SEQUENCES)
-                shapes.append(Shape(tokens, count, 0, tokens // self._inputs.span + count))
-        if drafter := self._drafter:
-            spans = cdiv(drafter.max_rows, self._inputs.span)
-            shapes += [
-                Shape(size * drafter.max_rows, size * (1 + drafter.max_drafted), 0, size * spans, trees=True)
-                for size in self._sizes
-                if size * drafter.max_rows <= self.setup.limits.max_scored_rows
-            ]
-        return shapes
+        return graph_shapes(self.setup, self._inputs.span, verifies=self.drafter is not None)
 
     def _capture_all(self, *, adapted: bool) -> None:
         shapes = [shape._replace(adapted=adapted) for shape in self._shapes_to_capture()]

@@ -1,30 +1,26 @@
 """Carries out a step's `SamplePlan` on the device, and never waits for it."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 
-from llmctl.runtime.executor.results import Sampled
+from llmctl.runtime.executor.copies import to_device, to_host
+from llmctl.runtime.executor.results import Likeliest, Scored
 from llmctl.runtime.executor.sampler import mask, penalize, sample
 from llmctl.runtime.scheduler.sample_plan import MAX_COUNT, Counts, EditedRows, SamplePlan, ScoredRows
 
 
 class LogitsProcessor:
     def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
-        self._device, self._pinned = device, device.type == "cuda"
+        self._to_device = partial(to_device, device=device)
         self._counts = torch.empty((num_slots + 1, vocab_size), dtype=torch.int16, device=device)
         """What each slot's sequence has seen of each token, for its penalties. The last slot is spare."""
 
     def sample(
-        self,
-        logits: torch.Tensor,
-        settings: torch.Tensor,
-        plan: SamplePlan,
-        draws: torch.Tensor,
-        finish: Callable[[], Callable[[], float]],
-    ) -> Sampled:
-        """Fill `draws` from the first rows of `logits`. `finish` is called last, and gives the `wait`."""
+        self, logits: torch.Tensor, settings: torch.Tensor, plan: SamplePlan, draws: torch.Tensor
+    ) -> tuple[torch.Tensor, list[Likeliest], list[Scored]]:
+        """Fill `draws` from the first rows of `logits`. Returns the first fields of `Sampled`."""
         if plan.masked:
             mask(logits, self._to_device(plan.masked.rows), self._to_device(plan.masked.masks))
         draws.copy_(sample(logits[: len(draws)], settings))
@@ -34,7 +30,7 @@ class LogitsProcessor:
             if edited.top:
                 candidates.append((edited.rows, *self._likeliest(scores.log_softmax(1), edited.top)))
         scored = [self._score(logits, rows) for rows in plan.scored]
-        return Sampled(self._to_host(draws), candidates, scored, finish())
+        return to_host(draws), candidates, scored
 
     def _redraw(
         self, logits: torch.Tensor, settings: torch.Tensor, edited: EditedRows, draws: torch.Tensor
@@ -62,27 +58,13 @@ class LogitsProcessor:
             self._counts.index_fill_(0, self._to_device(np.array([each.slot for each in loads])), 0)
             self._counts.view(-1).index_copy_(0, self._to_device(places), self._to_device(counts))
 
-    def _score(
-        self, logits: torch.Tensor, rows: ScoredRows
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _score(self, logits: torch.Tensor, rows: ScoredRows) -> Scored:
         logprobs = logits[rows.first : rows.first + len(rows.targets)].log_softmax(1, dtype=torch.float32)
         own = logprobs.gather(1, self._to_device(rows.targets)[:, None])[:, 0]
-        return self._to_host(own), *self._likeliest(logprobs, rows.top)
+        return to_host(own), *self._likeliest(logprobs, rows.top)
 
     def _likeliest(self, logprobs: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         if not count:
             return torch.empty(0), torch.empty(0)
         values, ids = logprobs.topk(count)
-        return self._to_host(ids), self._to_host(values)
-
-    def _to_device(self, values: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(values)
-        if not self._pinned:
-            return tensor
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        np.copyto(host.numpy(), values)  # For masks, PyTorch would wake threads that then spin on every core.
-        return host.to(self._device, non_blocking=True)
-
-    def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._pinned)
-        return host.copy_(tensor, non_blocking=True)
+        return to_host(ids), to_host(values)

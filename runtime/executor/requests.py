@@ -15,11 +15,13 @@ from llmctl.runtime.executor.results import Candidates, Results
 from llmctl.runtime.lora.adapter import Adapter
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.beams import BeamSearch
-from llmctl.runtime.scheduler.drafting import Draft, make_drafter
+from llmctl.runtime.scheduler.drafting import Draft
 from llmctl.runtime.scheduler.logit_rules import LogitRules
+from llmctl.runtime.scheduler.lookahead import Lookahead
 from llmctl.runtime.scheduler.memory_plan import MemoryPlan
 from llmctl.runtime.scheduler.scheduler import Scheduler
 from llmctl.runtime.scheduler.sequence import Sequence
+from llmctl.runtime.scheduler.speculation import Turn
 
 
 @dataclass(slots=True)
@@ -32,6 +34,7 @@ class Drawn:
     """By row, with the rows of the draft's own draws."""
     scored: list[Sequence]
     """For each part of the results' `scores`."""
+    turn: Turn | None = None
 
 
 class Requests:
@@ -50,7 +53,7 @@ class Requests:
         private = f"{order.request_id}".encode() if count > 1 else None
         root = b"" if options.kv_cache_config.enable_block_reuse else private
         root = root + order.adapter.digest if order.adapter and root is not None else root
-        drafts = not (searches or (rules and rules.depend_on_tokens))
+        drafts = None if searches or (rules and rules.depend_on_tokens) else options.speculative_config
         sequences: dict[int, Sequence] = {}
         for index in range(count):
             sequences[index] = Sequence(
@@ -59,7 +62,8 @@ class Requests:
                 adapter=order.adapter,
                 root=root if shares_blocks else None,
                 leader=sequences.get(0),
-                drafter=make_drafter(options.speculative_config) if drafts else None,
+                lookahead=Lookahead.of(drafts),
+                max_draft_len=drafts.max_draft_len if drafts and drafts.on_device else 0,
                 beam_group=order.request_id if searches else None,
                 num_slots=sampling.beam_width,
                 num_scored=sampling.score_from,
@@ -222,7 +226,7 @@ _FORBIDDEN = "every token{} is forbidden; ban fewer tokens, name fewer stop toke
 
 def _verify(sequence: Sequence, row: int, tokens: list[int], draft: Draft, rows: range) -> list[int]:
     """The draws that are output tokens: the sequence's own, and one after each right guess."""
-    assert sequence.drafter
     draws = tokens[rows.start : rows.stop]
-    sequence.drafter.learn(tokens[row], draws)
+    if sequence.lookahead:
+        sequence.lookahead.learn(tokens[row], draws)
     return [row, *(rows[index] for index in draft.accepted(tokens[row], draws))]

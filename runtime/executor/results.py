@@ -9,6 +9,11 @@ import torch
 
 from llmctl.runtime.executor.sampler import DRAW
 
+Likeliest = tuple[np.ndarray, torch.Tensor, torch.Tensor]
+"""Some rows, then their likeliest tokens' ids and log-probabilities."""
+Scored = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+"""Some prompt tokens' log-probabilities, then the likeliest ids and theirs."""
+
 
 class Candidates(NamedTuple):
     """The likeliest tokens at one place, the likeliest first."""
@@ -39,6 +44,7 @@ class Results:
     candidates: dict[int, Candidates]
     """By row."""
     scores: list[Scores]
+    lanes: list[list[int]]
 
 
 @dataclass(slots=True)
@@ -46,12 +52,12 @@ class Sampled:
     """Host tensors, which the device may still be filling."""
 
     draws: torch.Tensor
-    candidates: list[tuple[np.ndarray, torch.Tensor, torch.Tensor]]
-    """Some rows, then their likeliest tokens' ids and log-probabilities."""
-    scores: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
-    """Some prompt tokens' log-probabilities, then the likeliest ids and theirs."""
+    candidates: list[Likeliest]
+    scores: list[Scored]
     wait: Callable[[], float]
     """Returns once they are filled, with the time at which they were."""
+    lanes: torch.Tensor | None = None
+    """Of the step's proposal."""
 
     def read(self) -> Results:
         time, draws = self.wait(), self.draws.numpy().view(DRAW)[:, 0]
@@ -66,7 +72,8 @@ class Sampled:
             )
             for own, ids, logprobs in self.scores
         ]
-        return Results(time, draws["token"].tolist(), draws["logprob"].tolist(), candidates, scores)
+        lanes = [] if self.lanes is None else self.lanes.tolist()
+        return Results(time, draws["token"].tolist(), draws["logprob"].tolist(), candidates, scores, lanes)
 
 
 def _rows(ids: torch.Tensor, logprobs: torch.Tensor) -> list[Candidates]:

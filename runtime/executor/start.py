@@ -18,11 +18,12 @@ from llmctl.runtime.backends.device import (
 )
 from llmctl.runtime.backends.sharded import with_whole_vocabulary
 from llmctl.runtime.backends.torch_backend import TorchBackend
-from llmctl.runtime.checkpoint.cache_specs import RecurrentState
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.executor.cache_tensors import cache_dtype, cache_groups
 from llmctl.runtime.executor.capacity import check_capacity
+from llmctl.runtime.executor.drafters.base import Drafter
+from llmctl.runtime.executor.drafters.choice import load_drafter
 from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host.team import ALONE, Team
@@ -30,6 +31,7 @@ from llmctl.runtime.lora.adapter import projections
 from llmctl.runtime.lora.pool import rank_bytes
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.memory_plan import Footprint, Headroom, MemoryPlan
+from llmctl.runtime.scheduler.speculation_checks import check_speculation
 from llmctl.runtime.text.tokenizer import load_tokenizer
 from llmctl.runtime.weights.fp8 import FP8
 
@@ -68,21 +70,23 @@ def start_runner(
         setup.options.max_loras = setup.options.loras_a_step
     if "fp8" in checkpoint.algos or cache_dtype(setup) == FP8:
         require_fp8(device)
-    _check_speculation(setup)
+    check_speculation(checkpoint.config, setup.options, limits.max_seq_len)
     check_capacity(setup)
     for key, reason in setup.options.idle_keys(device.type == "cuda").items():
         logger.warning("runtime.%s has no effect: %s", key, reason)
     remedy = "the weights do not fit; quantize the model, or free the card"
     try:
-        backend = with_whole_vocabulary((make_backend or TorchBackend)(setup), setup)
+        own = (make_backend or TorchBackend)(setup)
+        backend = with_whole_vocabulary(own, setup)
         if setup.options.torch_compile and backend.name != TorchBackend.name:
             logger.warning("runtime.torch_compile has no effect on the %s back end", backend.name)
         remedy = "lower runtime.max_num_tokens or runtime.max_batch_size"
         runner = _runner_type(device)(setup, backend)
+        runner.drafter = load_drafter(runner, own)
         weight_bytes = max(team.gather(backend.weight_bytes))  # Also keeps a rank from measuring too early.
         room = runner.headroom()
         room = replace(room, free_bytes=room.free_bytes // devices.count(devices[team.rank]))
-        plan = plan_memory(setup, weight_bytes, Headroom.least(team.gather(room)))
+        plan = plan_memory(setup, weight_bytes, Headroom.least(team.gather(room)), runner.drafter)
         logger.info("Memory plan%s: %s", f" of each of {team.size} ranks" if team.size > 1 else "", plan)
         remedy = "lower runtime.kv_cache_config.free_gpu_memory_fraction"
         runner.allocate(plan)
@@ -93,20 +97,14 @@ def start_runner(
     return runner, plan
 
 
-def plan_memory(setup: Setup, weight_bytes: int, room: Headroom) -> MemoryPlan:
+def plan_memory(
+    setup: Setup, weight_bytes: int, room: Headroom, drafter: Drafter | None = None
+) -> MemoryPlan:
     items = setup.dtype.itemsize, cache_dtype(setup).itemsize
     sizes = Footprint(weight_bytes, *items, rank_bytes(setup), len(projections(setup.checkpoint)))
+    if drafter:
+        sizes = replace(sizes, weights=weight_bytes + drafter.weight_bytes, draft_token=drafter.token_bytes)
     return MemoryPlan.make(cache_groups(setup), setup.limits, setup.options, sizes, room)
-
-
-def _check_speculation(setup: Setup) -> None:
-    speculation = setup.options.speculative_config
-    recurrent = any(isinstance(spec, RecurrentState) for spec in setup.checkpoint.config.cache_specs)
-    if recurrent and speculation and speculation.decoding_type == "Lookahead":
-        raise InputError(
-            "runtime.speculative_config: Lookahead's guesses branch, which this model's recurrent layers "
-            "can't follow; use decoding_type: NGram"
-        )
 
 
 def _runner_type(device: torch.device) -> type[Runner]:

@@ -17,5 +17,5 @@ class Stats:
 
     def count_step(self, step: Step) -> None:
         self.steps += 1
-        self.tokens += len(step.token_ids) + step.num_drafted
+        self.tokens += int(step.rows().sum())
         self.sampled_rows += step.num_logits

@@ -48,15 +48,30 @@ class Model:
 
 def decode(ops: Ops[Value], model: Model) -> Value:
     """The logits of the step's sampled rows."""
-    x, residual = None, _through(ops, ops.embed(model.embedding), model.all_reduce, model.embedding_gain)
+    return logits_of(ops, model, *run_layers(ops, model, embed(ops, model)))
+
+
+def embed(ops: Ops[Value], model: Model) -> Value:
+    return _through(ops, ops.embed(model.embedding), model.all_reduce, model.embedding_gain)
+
+
+def run_layers(
+    ops: Ops[Value], model: Model, residual: Value, *, every_row: bool = False
+) -> tuple[Value | None, Value]:
+    """The last block's output and the stream, for the sampled rows or for every row."""
+    x = None
     for depth, layer in enumerate(model.layers, start=1):
         x, residual = ops.add_norm(x, residual, layer.mixer_norm, layer.mixer.input_scale)
         x = layer.mixer.forward(ops, x)
-        if depth == model.num_layers:  # The last mixer has stored what it keeps, so the other rows are done.
+        if depth == model.num_layers and not every_row:  # The last mixer has stored what the others need.
             x, residual = ops.sampled(x), ops.sampled(residual)
         x = _finished(ops, layer.mixer.project(ops, x), model, layer.mixer_output_norm)
         x, residual = _feed_forward(ops, x, residual, model, layer)
         x = _through(ops, x, *layer.extras)
+    return x, residual
+
+
+def logits_of(ops: Ops[Value], model: Model, x: Value | None, residual: Value) -> Value:
     x, _ = ops.add_norm(x, residual, model.final_norm, model.head.input_scale)
     logits = ops.linear(x, model.head)
     return ops.soft_cap(logits, model.logit_cap) if model.logit_cap else logits

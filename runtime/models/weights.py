@@ -9,7 +9,7 @@ import torch
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.blocks.base import BranchSpec
-from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.folder import Checkpoint, Part
 from llmctl.runtime.checkpoint.inventory import EMBEDDING, FINAL_NORM, HEAD
 from llmctl.runtime.checkpoint.shard import ALIGNMENT
 from llmctl.runtime.host.team import require_alive
@@ -50,11 +50,11 @@ class WeightReader:
         """The whole model. Its `layers` are read as they are iterated, once."""
         config, embedding = self._config, self.embedding()
         gain = config.embedding_scale / config.stream_scale
-        final_norm = self._norm(FINAL_NORM, config.stream_scale, config.logit_scale)
+        final_norm = self.norm(FINAL_NORM, config.stream_scale, config.logit_scale)
         return Model(
             num_layers=config.num_layers,
             embedding=embedding,
-            layers=map(self._layer, range(config.num_layers)),
+            layers=map(self.layer, range(config.num_layers)),
             final_norm=self._after_layer(config.num_layers - 1, final_norm),
             head=self._prepare(self._own_head(embedding) or Linear(HEAD, embedding)),
             embedding_gain=Rescale(gain) if gain != 1 else None,
@@ -119,12 +119,12 @@ class WeightReader:
         is_copy = tied and type(head) is Linear and torch.equal(head.weight, embedding[: head.width])
         return None if is_copy else head
 
-    def _layer(self, index: int) -> Layer:
+    def layer(self, index: int) -> Layer:
         config, spec, reader = self._config, self._config.layers[index], self._reader(index)
         mixer, feed_forward = (BLOCKS[type(block)].read(block, reader) for block in spec.blocks[:2])
-        first, second = (self._norm(reader.full_name(name), config.stream_scale, 1.0) for name in spec.norms)
+        first, second = (self.norm(reader.full_name(name), config.stream_scale, 1.0) for name in spec.norms)
         gain = config.residual_scale / config.stream_scale
-        after = [self._norm(reader.full_name(name), 1.0, gain) for name in spec.output_norms or ()]
+        after = [self.norm(reader.full_name(name), 1.0, gain) for name in spec.output_norms or ()]
         third, fourth = after or (None, None)
         first, second = self._after_layer(index - 1, first) if index else first, feed_forward.fitted(second)
         extras, branch = self._extras(index), self._branch(spec.branch, reader) if spec.branch else None
@@ -132,9 +132,9 @@ class WeightReader:
 
     def _branch(self, spec: BranchSpec, reader: LayerReader) -> Branch:
         block = BLOCKS[type(spec.block)].read(spec.block, reader)
-        first, second = (self._norm(reader.full_name(name), 1.0, 1.0) for name in spec.output_norms)
+        first, second = (self.norm(reader.full_name(name), 1.0, 1.0) for name in spec.output_norms)
         return Branch(
-            block, self._norm(reader.full_name(spec.norm), self._config.stream_scale, 1.0), (first, second)
+            block, self.norm(reader.full_name(spec.norm), self._config.stream_scale, 1.0), (first, second)
         )
 
     def _after_layer(self, index: int, norm: Norm) -> Norm:
@@ -143,11 +143,18 @@ class WeightReader:
             return norm
         return replace(norm, sum_gain=self._reader(index).tensor(name, (1,)).item())
 
-    def _norm(self, name: str, divisor: float, gain: float) -> Norm:
+    def norm(self, name: str, divisor: float = 1.0, gain: float = 1.0) -> Norm:
         """A norm whose input comes divided by `divisor`, and whose output is multiplied by `gain`."""
         config = self._config
         weight = self._tensors.read(f"{name}.weight", (config.hidden_size,)).float() + config.norm_offset
         return Norm(name, weight * gain, config.norm_eps / divisor**2)
+
+    def linear(self, name: str, num_inputs: int) -> Linear:
+        """A matrix that no rank splits, from so many hidden states side by side to one."""
+        part = Part.whole(name, self._config.hidden_size, num_inputs * self._config.hidden_size)
+        return self._prepare(
+            read_linear(self._checkpoint, self._tensors, name, [part], self._dtype, biased=False)
+        )
 
     def _extras(self, index: int) -> tuple[Plugin, ...]:
         placed = [each for each in self._checkpoint.plugins if each.layer == index]

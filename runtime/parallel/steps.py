@@ -32,7 +32,7 @@ class StepCodec:
     def pack(self, step: Step) -> bytes:
         known, width = (
             self._known(step.tables.shape),
-            self._limits.blocks_for((step.starts + step.counts).max()),
+            self._limits.blocks_for((step.starts + step.counts).max() + step.ahead),
         )
         groups, rows, columns = np.nonzero(step.tables[:, step.slots, :width] != known[:, step.slots, :width])
         changed = np.ravel_multi_index((groups, step.slots[rows], columns), known.shape)
@@ -61,7 +61,7 @@ class StepCodec:
 
 def pack_plan(plan: SamplePlan) -> bytes:
     """The other ranks need the same draws, but no log-probabilities."""
-    return wire.encode(SamplePlan([replace(rows, top=0) for rows in plan.edited], masked=plan.masked))
+    return wire.encode(replace(plan, edited=[replace(rows, top=0) for rows in plan.edited], scored=[]))
 
 
 def unpack_plan(payload: bytes) -> SamplePlan:

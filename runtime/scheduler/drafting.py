@@ -1,17 +1,11 @@
-"""Speculative decoding: guessing the next tokens, so that one step can confirm several.
+"""Drafts: guesses at a sequence's next tokens, so that one step can confirm several.
 
 A guess is accepted only if it equals the token drawn at its place. A draw depends on nothing but the logits,
 the seed and the position, so the output is what it would have been without guessing, greedy or sampled.
 """
 
-import random
-from abc import ABC, abstractmethod
-from array import array
-from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-from llmctl.recipes.speculative_options import SpeculativeConfig
 
 
 @dataclass(slots=True)
@@ -51,93 +45,24 @@ class Draft:
         return best
 
 
-class Drafter(ABC):
-    """Guesses for one sequence."""
+@dataclass(slots=True)
+class Verdict:
+    """What the device makes of a sequence's draws in one step. The host learns it a step later."""
 
-    max_drafted: int
-    max_accepted: int
-
-    @property
-    def max_rows(self) -> int:
-        """Its most rows in a step. Drafts are not cached, so the next step recomputes those accepted."""
-        return self.max_accepted + 1 + self.max_drafted
-
-    @abstractmethod
-    def draft(self, tokens: "array[int]") -> Draft | None: ...
-
-    def learn(self, first: int, draws: Sequence[int]) -> None:  # noqa: B027
-        """See what was drawn before the last draft, and after each of its tokens."""
+    num_verified: int
+    """The drafts that this step verifies."""
+    num_proposed: int
+    """Those that are made after it, for the next."""
+    lane: int = -1
+    """Its row of the device's verdicts."""
+    num_accepted: int = 0
+    proposed: Sequence[int] = ()
 
 
-class NGramDrafter(Drafter):
-    """Finds the sequence's last few tokens earlier in it, and guesses that the same tokens follow again."""
-
-    def __init__(self, options: SpeculativeConfig) -> None:
-        self.max_drafted = self.max_accepted = options.max_draft_len
-        self._longest = options.max_matching_ngram_size
-
-    def draft(self, tokens: "array[int]") -> Draft | None:
-        data, width = tokens.tobytes(), tokens.itemsize
-        for size in range(min(self._longest, len(tokens) - 1), 0, -1):
-            tail = data[-size * width :]
-            at = data.rfind(tail, 0, len(data) - width)
-            while at > 0 and at % width:  # A match across the bytes of two tokens.
-                at = data.rfind(tail, 0, at + len(tail) - 1)
-            if at >= 0:
-                following, draft = tokens[at // width + size :][: self.max_drafted].tolist(), Draft()
-                # A match near the end is a loop: go round it again.
-                draft.candidates.append(draft.grow((following * self.max_drafted)[: self.max_drafted]))
-                return draft
-        return None
+ACCEPTED, GIVEN, DRAWN = 0, 1, 2
+"""The columns of a lane: how many drafts were accepted, and the token that they followed. From `DRAWN` on
+come the accepted drafts, the token drawn after them, and then the new drafts."""
 
 
-class LookaheadDrafter(Drafter):
-    """Lookahead decoding (Fu et al. 2024, arXiv:2402.02057).
-
-    A window of future positions is refined by one Jacobi iteration a step. Each column's history is an
-    n-gram, which goes into a pool; the pool's n-grams that start with the last token are verified.
-    """
-
-    def __init__(self, options: SpeculativeConfig) -> None:
-        self._width, self._size = options.max_window_size, options.max_ngram_size
-        self._kept = options.max_verification_set_size
-        self.max_accepted = self._size - 1
-        self.max_drafted = (self._width + self._kept) * (self._size - 1) - 1
-        self._pool: dict[int, OrderedDict[tuple[int, ...], None]] = defaultdict(OrderedDict)
-        self._columns: list[list[int]] = []
-        self._tips: list[int] = []
-
-    def draft(self, tokens: "array[int]") -> Draft:
-        if not self._columns:
-            rng = random.Random(0)
-            self._columns = [rng.choices(tokens, k=self._size - 1) for _ in range(self._width)]
-            for start in range(len(tokens) - self._size + 1):
-                self._remember(tokens[start : start + self._size])
-        self._columns[0][0] = tokens[-1]
-        draft, self._tips = Draft(), []
-        draft.grow([column[0] for column in self._columns[1:]])
-        for fork, column in enumerate(self._columns):
-            branch = draft.grow(column[1:], fork)
-            self._tips.append(branch[-1] if branch else fork - 1)
-        draft.candidates = [draft.grow(guess) for guess in self._pool.get(tokens[-1], ())]
-        return draft
-
-    def learn(self, first: int, draws: Sequence[int]) -> None:
-        for column, tip in zip(self._columns, self._tips, strict=True):
-            column.append(draws[tip] if tip >= 0 else first)
-            self._remember(column)
-            del column[0]
-
-    def _remember(self, ngram: Sequence[int]) -> None:
-        guesses, guess = self._pool[ngram[0]], tuple(ngram[1:])
-        guesses[guess] = None
-        guesses.move_to_end(guess)
-        if len(guesses) > self._kept:
-            guesses.popitem(last=False)
-
-
-DRAFTERS = {"NGram": NGramDrafter, "Lookahead": LookaheadDrafter}
-
-
-def make_drafter(options: SpeculativeConfig | None) -> Drafter | None:
-    return DRAFTERS[options.decoding_type](options) if options else None
+def lane_width(max_draft_len: int) -> int:
+    return DRAWN + 1 + 2 * max_draft_len

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.runtime_options import RuntimeConfig
-from llmctl.runtime.checkpoint.cache_specs import CacheSpec, PagedKV, RecurrentState
+from llmctl.runtime.checkpoint.cache_specs import CacheSpec, PagedKV, RecurrentState, sees_everything
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.scheduler.adapter_pages import AdapterPlan
@@ -48,6 +48,8 @@ class Footprint:
     adapter_rank: int
     """One rank of an adapter on every projection."""
     num_projections: int
+    draft_token: int = 0
+    """A drafter's keys and values. They lie in blocks with the ids of the model's own."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class MemoryPlan:
         block_bytes = {
             spec: len(layers) * _block_bytes(spec, limits, sizes) for spec, layers in groups.items()
         }
+        if sizes.draft_token:
+            block_bytes[next(filter(sees_everything, groups))] += sizes.draft_token * limits.tokens_per_block
         paged = {spec: _usable_blocks(spec, limits) for spec in groups if isinstance(spec, PagedKV)}
         if options.max_tokens and (asked := limits.blocks_for(options.max_tokens)) < max(
             paged.values(), default=0
@@ -157,6 +161,11 @@ class MemoryPlan:
         """The tokens that the largest group of attention layers holds."""
         counts = [group.num_blocks - 1 for group in self.groups if isinstance(group.spec, PagedKV)]
         return max(counts, default=0) * self.tokens_per_block
+
+    @property
+    def draft_group(self) -> int:
+        """The group whose block ids a drafter uses too."""
+        return [sees_everything(group.spec) for group in self.groups].index(True)
 
     @property
     def cache_bytes(self) -> int:

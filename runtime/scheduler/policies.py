@@ -23,9 +23,9 @@ def _whole(sequence: Sequence) -> int:
 
 def _next_token(sequence: Sequence) -> int:
     """Beams are never preempted, so all their blocks stay reserved."""
-    return (
-        min(len(sequence.tokens) + 1, sequence.max_len) if sequence.beam_group is None else sequence.max_len
-    )
+    if sequence.beam_group is not None:
+        return sequence.max_len
+    return min(len(sequence.tokens) + sequence.max_stride, sequence.max_len)
 
 
 CAPACITY_POLICIES = {

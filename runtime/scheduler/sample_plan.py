@@ -61,11 +61,32 @@ class ScoredRows:
     top: int
 
 
+class Feed(NamedTuple):
+    """A lane's tokens from a position on, which its drafter has not seen."""
+
+    lane: int
+    start: int
+    token_ids: np.ndarray
+
+
+@dataclass(slots=True)
+class Proposal:
+    """The sequences whose drafts the device accepts after the draws, and for which it makes the next."""
+
+    table: np.ndarray
+    """A row for each lane, the longest new drafts first, with the columns below. Then come the rows of its
+    draws, and the tokens that those follow: its last known one and its drafts, padded with -1."""
+    feeds: list[Feed]
+
+    SLOT, LENGTH, PROPOSED, VERIFIED, ROWS = range(5)
+
+
 @dataclass(slots=True)
 class SamplePlan:
     edited: list[EditedRows] = field(default_factory=list)
     scored: list[ScoredRows] = field(default_factory=list)
     masked: MaskedRows | None = None
+    proposal: Proposal | None = None
 
 
 def plan_edits(step: Step, sequences: list[Sequence], vocab_size: int) -> list[EditedRows]:
@@ -106,6 +127,12 @@ def rehearsal(step: Step, vocab_size: int) -> SamplePlan:
     targets = np.zeros(min(step.num_logits, ROWS_AT_ONCE), np.int64)
     masks = np.full((step.num_draws, cdiv(vocab_size, 32)), -1, np.int32)
     return SamplePlan([edited], [ScoredRows(0, targets, 1)], MaskedRows(np.arange(step.num_draws), masks))
+
+
+def rehearsed_proposal(max_draft_len: int) -> Proposal:
+    """One draft for the slot 0, after its first token."""
+    row = 0, 1, 1, 0, *[0] * (max_draft_len + 2), *[-1] * max_draft_len
+    return Proposal(np.array([row], np.int64), [Feed(0, 0, np.zeros(1, np.int32))])
 
 
 def _edited(rows: list[tuple[int, Sequence]], vocab_size: int, spare_slot: int) -> EditedRows:

@@ -15,6 +15,7 @@ SETTINGS = np.dtype(
     ]
 )
 """What the sampler needs for one row of logits, which travels as eight int32 words."""
+POSITION_WORD = 6
 
 COLDEST, HOTTEST = 1e-6, 1e6
 """Temperatures are held within these, so that float32 can scale by them."""

@@ -13,6 +13,7 @@ from llmctl.runtime.scheduler.memory_plan import MemoryPlan
 from llmctl.runtime.scheduler.policies import CAPACITY_POLICIES, CHUNKING_POLICIES, BatchTuner
 from llmctl.runtime.scheduler.sampling import SETTINGS
 from llmctl.runtime.scheduler.sequence import Sequence
+from llmctl.runtime.scheduler.speculation import Speculation
 from llmctl.runtime.scheduler.step import Step
 
 Chunk = tuple[Sequence, int, Draft | None]
@@ -38,6 +39,8 @@ class Scheduler:
         self.tuner = BatchTuner(policies.dynamic_batch_config, limits, plan.cache_tokens)
         self.cache = CacheManager(limits, plan, options.kv_cache_config, self._capacity.horizon)
         self.adapters = AdapterPages(options, plan.adapters.num_pages)
+        drafts = options.speculative_config
+        self.speculation = Speculation(drafts, limits, plan) if drafts and drafts.on_device else None
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
         self.num_preemptions = 0
@@ -70,7 +73,7 @@ class Scheduler:
             self._preempt()
         may_admit = not (self._capacity.in_waves and self.running)
         sequences, token_ids, others = self._decodes()
-        counts, drafts, scored = [1] * len(sequences), {}, []
+        counts, drafts, scored, following = [1] * len(sequences), {}, [], {}
         chunks = self._chunks(others, len(sequences), may_admit)
         for sequence, count, draft in sorted(chunks, key=lambda chunk: chunk[1] > 1):
             row, end = len(sequences), sequence.num_computed
@@ -81,6 +84,8 @@ class Scheduler:
                 scored.append(row)
             if end == len(sequence.tokens):  # Before that, its draw is no output.
                 sequence.num_in_flight, sequence.draw_row = 1, row
+            else:
+                following[row] = sequence.tokens[end]
             sequences.append(sequence)
             counts.append(count)
         if not sequences:
@@ -90,14 +95,16 @@ class Scheduler:
         step = Step(
             self.cache.tables, self._settings, slots, starts, np.array(counts), token_ids, drafts, scored
         )
-        step.transfers = self.cache.end_step()
+        step.transfers, step.following = self.cache.end_step(), following
+        if self.speculation:
+            self.speculation.describe(step, only_decodes=not chunks)
         if self.adapters.in_use:
             step.adapters = self.adapters.describe([sequence.adapter for sequence in sequences])
         return step, sequences
 
     def awaits(self, step: Step, sequences: list[Sequence]) -> bool:
-        """Whether a step's tokens must be read before the next is planned: drafts are made from them."""
-        return bool(step.drafts) or any(each.drafter and self._may_draft(each) for each in sequences)
+        """Whether a step's tokens must be read before the next is planned, as Lookahead needs."""
+        return step.has_trees or any(each.lookahead and self._may_draft(each) for each in sequences)
 
     def _join(self, sequence: Sequence) -> None:
         self.running[sequence] = None
@@ -109,6 +116,7 @@ class Scheduler:
     def _leave(self, sequence: Sequence) -> None:
         del self.running[sequence]
         self._slots_taken -= sequence.num_slots
+        sequence.verdict, sequence.num_fed = None, 0
         if sequence.adapter:
             self.adapters.release(sequence.adapter)
 
@@ -131,26 +139,32 @@ class Scheduler:
         """
         sequences: list[Sequence] = []
         token_ids, others, block_size = [], [], self._limits.tokens_per_block
+        speculation = self.speculation
+        if speculation and not speculation.begin(len(self.running), self._slots_taken):
+            speculation = None
         for sequence in self.running:
             position, in_flight = sequence.num_computed, sequence.num_in_flight
             is_beam = sequence.beam_group is not None
             if position < sequence.prefill_len or (
-                sequence.drafter and not in_flight and (sequence.gap > 1 or self._may_draft(sequence))
+                sequence.lookahead and not in_flight and (sequence.gap > 1 or self._may_draft(sequence))
             ):
                 others.append(sequence)
             elif position + 1 < sequence.max_len and not (is_beam and in_flight):
                 token_ids.append(-1 - sequence.draw_row if in_flight else sequence.tokens[position])
-                if position % block_size == 0 or is_beam:
-                    self.cache.extend(sequence, position + 1)
+                ahead = speculation.add(sequence, len(sequences)) if speculation else 0
+                if position % block_size == 0 or is_beam or ahead:
+                    self.cache.extend(sequence, position + 1 + ahead)
                 sequence.num_computed, sequence.num_in_flight = position + 1, in_flight + 1
                 sequence.draw_row = len(sequences)
                 sequences.append(sequence)
         return sequences, token_ids, others
 
     def _chunks(self, sequences: list[Sequence], spent: int, may_admit: bool) -> list[Chunk]:
-        """Spend the rest of the budget: on speculating sequences, then on prompts."""
+        """Spend the rest of the budget: on sequences with Lookahead, then on prompts."""
         limit = self.tuner.max_num_tokens if self._chunked else self._limits.max_num_tokens
         budget, logit_rows = limit - spent, self._limits.max_scored_rows
+        if self.speculation:
+            budget, logit_rows = budget - self.speculation.num_rows, logit_rows - self.speculation.num_drafted
         if may_admit and (self._capacity.in_waves or self._chunking.together):
             sequences += iter(self._admit, None)
         queue = deque(sorted(sequences, key=lambda s: (not s.decoding, self._chunking.together and s.gap)))
@@ -193,8 +207,8 @@ class Scheduler:
 
     def _may_draft(self, sequence: Sequence) -> bool:
         """Guesses pay only while the batch is small enough that extra rows are nearly free."""
-        assert sequence.drafter
-        rows, length = sequence.drafter.max_rows, len(sequence.tokens) + sequence.num_in_flight
+        assert sequence.lookahead
+        rows, length = sequence.lookahead.max_rows, len(sequence.tokens) + sequence.num_in_flight
         return (
             len(self.running) * rows <= self._limits.max_scored_rows
             and sequence.decoding
@@ -204,9 +218,9 @@ class Scheduler:
         )
 
     def _draft(self, sequence: Sequence, rows: int) -> Draft | None:
-        drafter = sequence.drafter
-        if drafter and drafter.max_drafted <= rows and self._may_draft(sequence):
-            return drafter.draft(sequence.tokens)
+        lookahead = sequence.lookahead
+        if lookahead and lookahead.max_drafted <= rows and self._may_draft(sequence):
+            return lookahead.draft(sequence.tokens)
         return None
 
     def _admit(self) -> Sequence | None:
@@ -216,6 +230,8 @@ class Scheduler:
             return None
         sequence, leader = self.waiting[0], self.waiting[0].leader
         slots = self.tuner.max_batch_size if self.running else self._limits.max_batch_size
+        if self.speculation:  # The next step may need a row for each of this step's drafts.
+            slots = min(slots, self._limits.max_num_tokens - self.speculation.num_drafted)
         if sequence.num_in_flight or self._slots_taken + sequence.num_slots > slots:
             return None
         if leader and leader in self.running and not leader.decoding:

@@ -6,8 +6,9 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 from llmctl.runtime.scheduler.adapter_pages import PagedAdapter
-from llmctl.runtime.scheduler.drafting import Drafter
+from llmctl.runtime.scheduler.drafting import Verdict
 from llmctl.runtime.scheduler.logit_rules import LogitRules
+from llmctl.runtime.scheduler.lookahead import Lookahead
 from llmctl.runtime.scheduler.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -30,7 +31,9 @@ class Sequence:
     """What its prefix keys start from. Only sequences with the same root share blocks; None shares none."""
     leader: "Sequence | None" = None
     """The request's first sequence, whose prompt blocks this one waits for."""
-    drafter: Drafter | None = None
+    lookahead: Lookahead | None = None
+    max_draft_len: int = 0
+    """Of the drafts that the device makes for it."""
     beam_group: int | None = None
     """The id of the search that it is a beam of."""
     num_slots: int = 1
@@ -53,6 +56,11 @@ class Sequence:
     """Prompt tokens whose logits are not wanted, or are computed by the steps launched so far."""
     cached_tokens: int | None = None
     """How many prompt tokens the KV cache had when it was first admitted."""
+    verdict: Verdict | None = None
+    """Of its latest step, if that speculates. Until the next is settled, `num_computed` leaves out the
+    drafts that it accepts."""
+    num_fed: int = 0
+    """Tokens that the device's drafter has seen since it took its slot."""
     finished: bool = False
 
     slot: int = -1
@@ -84,8 +92,8 @@ class Sequence:
 
     @property
     def max_stride(self) -> int:
-        """The most tokens that one step can add to it."""
-        return self.drafter.max_accepted + 1 if self.drafter else 1
+        """The most positions that a decode takes blocks for. Three drafts in a row can be under way."""
+        return 1 + (self.lookahead.max_accepted if self.lookahead else 3 * self.max_draft_len)
 
     @property
     def scores_prompt(self) -> bool:

@@ -6,7 +6,21 @@ import numpy as np
 
 from llmctl.runtime.scheduler.adapter_pages import StepAdapters
 from llmctl.runtime.scheduler.block_pool import Transfer
-from llmctl.runtime.scheduler.drafting import Draft
+from llmctl.runtime.scheduler.drafting import DRAWN, Draft
+
+
+@dataclass(slots=True)
+class Chains:
+    """Sequences whose tokens are in the device's lanes. They start later by the drafts that were accepted."""
+
+    rows: np.ndarray
+    lanes: np.ndarray
+    unsure: np.ndarray
+    """The most that were."""
+    column: int = DRAWN
+    """Where a lane has the first token, if none was."""
+    replays: bool = False
+    """A recurrent state has not taken in the accepted drafts, so they come first, and spare rows last."""
 
 
 @dataclass(slots=True)
@@ -28,11 +42,34 @@ class Step:
     token_ids: list[int]
     """Those tokens, packed. A negative id, `-1 - row`, stands for that row's draw in the step before."""
     drafts: dict[int, Draft] = field(default_factory=dict)
-    """Guesses that follow some sequences' known tokens. They leave no trace in the KV cache."""
+    """Guesses that follow some sequences' known tokens. Only those of `chains` enter the KV cache."""
     scored: list[int] = field(default_factory=list)
     """The sequences that need logits for all their rows."""
     transfers: list[Transfer] = field(default_factory=list)
     adapters: StepAdapters | None = None
+    chains: Chains | None = None
+    ahead: int = 0
+    """The most positions past a sequence's known tokens that the step and its drafter write."""
+    following: dict[int, int] = field(default_factory=dict)
+    """The next token of each sequence whose known tokens go on past this step."""
+
+    @property
+    def has_trees(self) -> bool:
+        return bool(self.drafts) and not self.chains
+
+    def drafted(self) -> np.ndarray:
+        """The length of each sequence's draft."""
+        lengths = np.zeros_like(self.counts)
+        for row, draft in self.drafts.items():
+            lengths[row] = len(draft.tokens)
+        return lengths
+
+    def rows(self) -> np.ndarray:
+        """How many rows each sequence has: its known tokens, then its draft."""
+        rows = self.counts + self.drafted()
+        if self.chains and self.chains.replays:
+            rows[self.chains.rows] += self.chains.unsure
+        return rows
 
     @property
     def num_drafted(self) -> int:

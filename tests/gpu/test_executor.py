@@ -17,7 +17,7 @@ from llmctl.runtime.lora.adapter import Adapter, random_adapter
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8, quantize
 from llmctl.runtime.weights.tensors import RandomTensors, open_tensors
-from tests.runtime.helpers import drain, generate, random_prompts, start, tokens_of
+from tests.runtime.helpers import NGRAM, drain, generate, random_prompts, start, tokens_of
 from tests.runtime.models.test_models import GEMMA
 from tests.tiny_models import reference_greedy, reference_model, save_tiny_model
 
@@ -33,7 +33,7 @@ EAGER = {"capacity_scheduler_policy": "MAX_UTILIZATION"}
         ("llama", {}, {"cuda_graph_batch_sizes": [2], "cuda_graph_padding_enabled": False}),
         ("llama", {}, {"torch_compile": True}),
         ("llama", {}, {"speculative_config": {"decoding_type": "Lookahead"}}),
-        ("llama", {}, {"speculative_config": {"decoding_type": "NGram"}}),
+        ("llama", {}, NGRAM),
         (
             "llama",
             {},

@@ -8,7 +8,7 @@ import torch
 from llmctl import SamplingParams
 from llmctl.runtime.executor.sampler import mask, mask_reference
 from tests.guided_cases import PERSON, save_guided_model
-from tests.runtime.helpers import drain, start
+from tests.runtime.helpers import NGRAM, drain, start
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,7 @@ def test_the_mask_is_that_of_the_reference(vocab, dtype):
 def test_guided_tokens_are_those_of_the_cpu(tmp_path):
     pytest.importorskip("llguidance")
     folder, found = save_guided_model(tmp_path), []
-    drafts = {"speculative_config": {"decoding_type": "NGram"}}
+    drafts = NGRAM
     for device, runtime in ((torch.device("cpu"), {}), (None, {}), (None, drafts)):
         keys = {"dtype": "float32", "build": {"max_batch_size": 4, "max_num_tokens": 64}, "runtime": runtime}
         executor = start(folder, device=device, **keys)

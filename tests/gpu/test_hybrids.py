@@ -20,7 +20,7 @@ from tests.delta_cases import EMPTY, QWEN_27B, QWEN_35B, RAGGED, delta_case, exp
 from tests.gpu.test_executor import scores_of, watch_compiler
 from tests.hybrid_models import rounding_inputs_by_block, tiny_hybrid
 from tests.kernel_cases import attention_case, poisoned_output, random_tensor, relative_error
-from tests.runtime.helpers import generate, random_prompts, start, tokens_of
+from tests.runtime.helpers import NGRAM, generate, random_prompts, start, tokens_of
 from tests.tiny_models import reference_greedy, reference_model
 
 pytestmark = pytest.mark.gpu
@@ -70,7 +70,7 @@ def test_small_kernels():
 
 @pytest.mark.parametrize(
     "runtime",
-    [{}, {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}}],
+    [{}, NGRAM],
     ids=["plain", "ngram"],
 )
 def test_float32_greedy_tokens_match_transformers(runtime, tmp_path):

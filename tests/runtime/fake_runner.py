@@ -1,7 +1,9 @@
 """A runner with no model. Its cache blocks hold token ids, so any mix-up of blocks changes its output."""
 
 import time
+from collections import defaultdict
 from dataclasses import replace
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,10 +15,13 @@ from llmctl.runtime.checkpoint.cache_specs import PagedKV, RecurrentState, State
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
+from llmctl.runtime.executor.drafters.base import accept
 from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.executor.logits_processor import LogitsProcessor
+from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.executor.start import plan_memory
 from llmctl.runtime.models.setup import Setup
+from llmctl.runtime.scheduler.drafting import ACCEPTED, DRAWN, GIVEN, lane_width
 from llmctl.runtime.scheduler.memory_plan import Headroom
 
 VOCAB = 16
@@ -45,6 +50,7 @@ class FakeRunner:
     """Draws greedily, with the real processing of logits."""
 
     backend = SimpleNamespace(name="fake", takes_adapters=True)
+    accuracy = 0.75
 
     def __init__(self, setup, plan):
         self.setup, self.specs, self.steps = setup, [group.spec for group in plan.groups], []
@@ -56,31 +62,75 @@ class FakeRunner:
             for group in plan.groups
         ]
         self.processor = LogitsProcessor(setup.limits.max_batch_size, VOCAB, setup.device)
+        self.lanes = torch.zeros(setup.limits.max_batch_size, lane_width(32), dtype=torch.int32)
+        self.histories, self.luck = defaultdict(list), np.random.default_rng(0)
 
     def forward(self, step):
         limits = self.setup.limits
-        assert len(step.token_ids) == step.counts.sum() <= limits.max_num_tokens - step.num_drafted
+        assert len(step.token_ids) == step.counts.sum() <= step.rows().sum() <= limits.max_num_tokens
         assert len(set(step.slots)) == len(step.slots) <= limits.max_batch_size
         assert step.counts.min() >= 1
+        assert step.num_drafted <= limits.max_scored_rows
         self.steps.append(step)
         for move in step.transfers:
             places = self.places[move.group]
             assert move.target in places[move.to_host]
             places[move.to_host][move.target] = places[move.from_host][move.source]
-        tokens = iter([int(self.draws[-1 - token, 0]) if token < 0 else token for token in step.token_ids])
-        for slot, start, count in zip(step.slots, step.starts, step.counts, strict=True):
-            for position, token in zip(range(start, start + count), tokens, strict=False):
-                for spec, places, tables in zip(self.specs, self.places, step.tables, strict=True):
-                    self.write(spec, places[False], tables[slot], position, token)
-        rows = [self.logits_of(step, index, []) for index in range(len(step.slots))]
+        ids = iter([int(self.draws[-1 - token, 0]) if token < 0 else token for token in step.token_ids])
+        chunks = [
+            (start, list(islice(ids, count))) for start, count in zip(step.starts, step.counts, strict=True)
+        ]
+        guesses = self.follow_chains(step, chunks) if step.chains else {}
+        for index, (start, tokens) in enumerate(chunks):
+            for spec, places, tables in zip(self.specs, self.places, step.tables, strict=True):
+                cached = guesses.get(index, []) if isinstance(spec, PagedKV) else []
+                for position, token in enumerate(tokens + cached, start):
+                    self.write(spec, places[False], tables[step.slots[index]], position, token)
+        ends = [start + len(tokens) for start, tokens in chunks]
+        rows = [self.logits_of(step, index, end, []) for index, end in enumerate(ends)]
         for index, draft in step.drafts.items():
+            tokens = guesses.get(index, draft.tokens)
             for at, (fork, branch) in enumerate(zip(draft.forks, draft.branches, strict=True)):
-                rows.append(self.logits_of(step, index, draft.tokens[:fork] + draft.tokens[branch : at + 1]))
+                rows.append(self.logits_of(step, index, ends[index], tokens[:fork] + tokens[branch : at + 1]))
         self.unsampled = torch.from_numpy(np.stack(rows))
+
+    def follow_chains(self, step, chunks):
+        """Put the lanes' tokens into the chunks. Returns the drafts."""
+        guesses, chains = {}, step.chains
+        for row, lane, unsure in zip(
+            chains.rows, self.lanes[chains.lanes].tolist(), chains.unsure, strict=True
+        ):
+            accepted, start = lane[ACCEPTED], chunks[row][0]
+            assert accepted <= unsure
+            drawn = lane[DRAWN : DRAWN + accepted + 1]
+            chunks[row] = (start, drawn) if chains.replays else (start + accepted, drawn[-1:])
+            guesses[row] = lane[DRAWN + accepted + 1 :][: step.drafted()[row]]
+        return guesses
 
     def sample(self, plan):
         settings, self.draws = (torch.zeros(len(self.unsampled), n, dtype=torch.int32) for n in (8, 2))
-        return self.processor.sample(self.unsampled, settings, plan, self.draws, lambda: time.perf_counter)
+        sampled = Sampled(*self.processor.sample(self.unsampled, settings, plan, self.draws), self.clock)
+        if proposal := plan.proposal:
+            lanes = accept(proposal, torch.from_numpy(proposal.table), self.draws, self.lanes).lanes
+            self.draft(proposal, lanes.numpy())
+            sampled.lanes = lanes.clone()
+        return sampled
+
+    def clock(self):
+        return time.perf_counter()
+
+    def draft(self, proposal, lanes):
+        """Guess from the tokens that a drafter is told of, and mostly right."""
+        for lane, start, token_ids in proposal.feeds:
+            self.histories[proposal.table[lane, proposal.SLOT]][start:] = token_ids.tolist()
+        for lane, own in zip(lanes, proposal.table, strict=True):
+            if own[proposal.PROPOSED]:
+                known, first = self.histories[own[proposal.SLOT]], DRAWN + lane[ACCEPTED] + 1
+                assert (len(known), known[-1]) == (own[proposal.LENGTH], lane[GIVEN])
+                known += lane[DRAWN:first].tolist()
+                for at in range(first, first + own[proposal.PROPOSED]):
+                    right = plain_logits(known + lane[first:at].tolist(), self.specs).argmax()
+                    lane[at] = (right + (self.luck.random() > self.accuracy)) % VOCAB
 
     def write(self, spec, blocks, table, position, token):
         if isinstance(spec, PagedKV):
@@ -92,8 +142,8 @@ class FakeRunner:
         assert table[at]
         blocks[table[at]] = (*kept, token)
 
-    def logits_of(self, step, index, guesses):
-        end, size, views = step.starts[index] + step.counts[index], self.setup.limits.tokens_per_block, []
+    def logits_of(self, step, index, end, guesses):
+        size, views = self.setup.limits.tokens_per_block, []
         for spec, places, tables in zip(self.specs, self.places, step.tables, strict=True):
             table, blocks = tables[step.slots[index]], places[False]
 

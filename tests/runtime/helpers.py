@@ -5,6 +5,9 @@ from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.start import start_executor
 from llmctl.runtime.scheduler.params import SamplingParams
 
+NGRAM = {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3, "adapt_draft_len": False}}
+"""With a fixed length, so that a test drafts whatever its machine's speed."""
+
 
 def start(folder, make_backend=None, device=None, **keys):
     recipe = Recipe.from_dict({"model": str(folder), **keys})

@@ -56,7 +56,7 @@ def _family(architecture: str, feed_forward: Callable[[Config], BlockSpec], **de
         architecture,
         lambda config, index: LayerSpec(_mixer(config, index), feed_forward(config)),
         {**DEFAULTS, **defaults},
-        extras=lambda config: {"norm_offset": 1.0},
+        extras=lambda config: {"norm_offset": 1.0, "ships_mtp": True},
         prefixes=PREFIXES,
     )
 

@@ -16,7 +16,7 @@ from llmctl.runtime.kernels.sampling import mask
 from llmctl.runtime.scheduler import masks
 from llmctl.runtime.text import grammar_trial
 from tests.guided_cases import PERSON, SCHEMAS, VOCAB, closing_bias, save_guided_model
-from tests.runtime.helpers import drain, generate, random_prompts, start, tokens_of
+from tests.runtime.helpers import NGRAM, drain, generate, random_prompts, start, tokens_of
 from tests.tiny_models import reference_model
 
 PROMPT = [5, 6, 7]
@@ -138,7 +138,7 @@ def mixed_batch(executor):
 @pytest.mark.parametrize(
     "runtime",
     [
-        {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}},
+        NGRAM,
         {"speculative_config": {"decoding_type": "Lookahead", "max_window_size": 2, "max_ngram_size": 3}},
         {"disable_overlap_scheduler": True, "max_num_tokens": 16, "enable_chunked_prefill": True},
         {

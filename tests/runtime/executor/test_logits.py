@@ -12,7 +12,7 @@ from transformers import (
 
 from llmctl import InputError, SamplingParams
 from llmctl.runtime.scheduler import sample_plan
-from tests.runtime.helpers import drain, generate, random_prompts, start, tokens_of
+from tests.runtime.helpers import NGRAM, drain, generate, random_prompts, start, tokens_of
 from tests.tiny_models import EOS, reference_model, save_tiny_model
 
 VOCAB, END = 24, 3
@@ -72,7 +72,7 @@ TIGHT = {
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("runtime", [{}, TIGHT, {"speculative_config": {"decoding_type": "NGram"}}])
+@pytest.mark.parametrize("runtime", [{}, TIGHT, NGRAM])
 @torch.no_grad()
 def test_any_mix_of_requests_gets_the_processed_logits_of_transformers(small, runtime, device, monkeypatch):
     monkeypatch.setattr(sample_plan, "ROWS_AT_ONCE", 3)

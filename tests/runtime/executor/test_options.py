@@ -3,22 +3,19 @@
 import gc
 import logging
 import sys
-from array import array
 
 import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
 
-from llmctl import NGramDecodingConfig
 from llmctl.recipes.runtime_options import RuntimeConfig
-from llmctl.runtime.scheduler.drafting import make_drafter
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
 from tests.tiny_models import reference_greedy, reference_model, save_tiny_model
 
 CPU = torch.device("cpu")
 BUILD = {"max_batch_size": 6, "max_num_tokens": 128, "tokens_per_block": 16, "max_beam_width": 4}
-LOOKAHEAD, NGRAM = {"decoding_type": "Lookahead"}, {"decoding_type": "NGram"}
+LOOKAHEAD, NGRAM = {"decoding_type": "Lookahead"}, {"decoding_type": "NGram", "adapt_draft_len": False}
 TIGHT = {"max_tokens": 208}
 RUNTIMES = {
     "default": {},
@@ -74,24 +71,28 @@ def test_the_tokens_are_the_same_under_every_option(name, model, prompts, expect
 
 @pytest.mark.parametrize("speculation", [None, LOOKAHEAD, NGRAM])
 def test_sampled_continuations_follow_the_models_distribution(speculation, tmp_path):
-    """Three tokens from a vocabulary of four: the second and third are drawn under speculation."""
+    """The last three of five tokens, from a vocabulary of four, are drawn under speculation."""
     folder, prompt = (
         save_tiny_model(tmp_path, vocab_size=4, eos_token_id=None, initializer_range=0.05),
         [0, 1, 2, 3, 0, 2, 1],
     )
-    paths = torch.cartesian_prod(*[torch.arange(4)] * 3)
+    paths = torch.cartesian_prod(*[torch.arange(4)] * 5)
     with torch.no_grad():
         logits = reference_model(folder)(
-            torch.cat([torch.tensor(prompt).expand(64, -1), paths], dim=1)
+            torch.cat([torch.tensor(prompt).expand(len(paths), -1), paths], dim=1)
         ).logits
-    chances = logits[:, -4:-1].double().softmax(2).gather(2, paths[:, :, None]).prod(1)[:, 0].numpy()
+    chances = (
+        logits[:, -6:-1].double().softmax(2).gather(2, paths[:, :, None]).prod(1).view(-1, 64).sum(0).numpy()
+    )
     executor = start(
         folder, device=CPU, build={"max_batch_size": 24}, runtime={"speculative_config": speculation}
     )
-    (request,) = generate(executor, [prompt], max_tokens=3, temperature=1, seed=0, n=1500)
-    counts = np.bincount([np.dot(output.token_ids, [16, 4, 1]) for output in request.outputs], minlength=64)
+    (request,) = generate(executor, [prompt], max_tokens=5, temperature=1, seed=0, n=1500)
+    counts = np.bincount(
+        [np.dot(output.token_ids[2:], [16, 4, 1]) for output in request.outputs], minlength=64
+    )
     assert chisquare(counts, chances * 1500).pvalue > 1e-3
-    assert any(len(set(output.token_times)) < 3 for output in request.outputs) == bool(speculation)
+    assert any(len(set(output.token_times)) < 5 for output in request.outputs) == bool(speculation)
 
 
 @pytest.mark.parametrize("runtime", ["default", "preemption", "lookahead"])
@@ -210,12 +211,6 @@ def test_a_key_without_effect_gets_a_warning(runtime, warning, model, caplog):
     with caplog.at_level(logging.WARNING, "llmctl"):
         start(model, device=CPU, runtime=runtime)
     assert warning in caplog.text
-
-
-@pytest.mark.parametrize(("longest", "guess"), [(1, [8, 1]), (2, [7, 5])])
-def test_the_longest_matching_ngram_decides_the_guess(longest, guess):
-    drafter = make_drafter(NGramDecodingConfig(max_matching_ngram_size=longest, max_draft_len=2))
-    assert drafter.draft(array("i", [1, 2, 7, 5, 2, 8, 1, 2])).tokens == guess
 
 
 def test_options_are_closed_and_round_trip():

@@ -9,7 +9,7 @@ from llmctl import SamplingParams
 from tests.runtime.fake_runner import fake_executor
 from tests.runtime.helpers import generate, start
 
-NGRAM = {"speculative_config": {"decoding_type": "NGram"}}
+NGRAM = {"speculative_config": {"decoding_type": "NGram", "adapt_draft_len": False}}
 
 
 def overlapped_steps(executor, count):
@@ -45,12 +45,12 @@ def test_beams_sit_out_steps_while_the_others_overlap():
 
 
 def test_a_paused_drafter_overlaps_and_drafts_again_once_the_batch_is_small():
-    executor = fake_executor({}, NGRAM)
-    for number in range(100):
+    executor = fake_executor({"max_batch_size": 300}, NGRAM)
+    for number in range(300):
         executor.submit([3, 4] * 4, SamplingParams(max_tokens=30 if number else 90, ignore_eos=True))
     assert all(overlapped_steps(executor, 20))
     assert not any(step.drafts for step in executor.executor.runner.steps)
-    overlapped_steps(executor, 20)
+    assert all(overlapped_steps(executor, 15))
     assert any(step.drafts for step in executor.executor.runner.steps)
 
 

@@ -18,7 +18,7 @@ from llmctl.runtime.models.blocks import BLOCKS
 from llmctl.runtime.models.blocks.base import Mixer
 from llmctl.runtime.plugins.base import LayerPlugin
 from llmctl.runtime.weights.linear import Linear
-from tests.runtime.helpers import generate, random_prompts, start
+from tests.runtime.helpers import NGRAM, generate, random_prompts, start
 from tests.tiny_models import reference_model, save_tiny_model
 
 CPU, WIDTH, DECAY = torch.device("cpu"), 24, 0.97
@@ -127,7 +127,7 @@ TIGHT = {
 }
 
 
-@pytest.mark.parametrize("runtime", [{}, TIGHT, {"speculative_config": {"decoding_type": "NGram"}}])
+@pytest.mark.parametrize("runtime", [{}, TIGHT, NGRAM])
 def test_chunks_preemption_and_drafts_change_nothing(toy, runtime):
     build = {"max_num_tokens": 40 if "speculative_config" in runtime else 7, "tokens_per_block": 16}
     executor = start(toy[0], device=CPU, build=build | {"max_batch_size": 4}, runtime=runtime)

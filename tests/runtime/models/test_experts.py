@@ -23,7 +23,7 @@ from llmctl.runtime.parallel.spawn import spawn
 from tests.engine_cases import BUILD, PROMPTS, recipe_for, setup_for
 from tests.expert_models import MODELS, rewrite, tiny_experts, tiny_fp8, tiny_mxfp4
 from tests.lora_cases import logit_errors, save_adapter
-from tests.runtime.helpers import generate, random_prompts, start, tokens_of
+from tests.runtime.helpers import NGRAM, generate, random_prompts, start, tokens_of
 from tests.runtime.models.test_models import assert_matches_transformers
 from tests.tiny_models import reference_greedy, reference_model
 
@@ -86,7 +86,7 @@ def test_chunks_reuse_preemption_and_speculation_change_no_token(name, models):
     ) as executor:
         assert tokens_of(generate(executor, prompts, max_tokens=24)) == expected
         assert executor.stats.tokens > sum(len(prompt) + 23 for prompt in prompts)  # Some were recomputed.
-    drafts = {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}}
+    drafts = NGRAM
     with closing(start(folder, dtype="float32", build=BUILD, runtime=drafts)) as executor:
         for _ in range(2):
             requests = generate(executor, prompts, max_tokens=24)

@@ -110,7 +110,8 @@ def test_rejected_drafts_do_not_advance_the_state(kind, tmp_path):
     """With so few different tokens, drafts are frequent, and right now and then."""
     folder = tiny_hybrid(tmp_path, moe=kind == "moe", vocab_size=4, eos_token_id=None)
     prompts = random_prompts([30, 9], vocab_size=4)
-    with started(folder, speculative_config={"decoding_type": "NGram", "max_draft_len": 3}) as executor:
+    drafts = {"decoding_type": "NGram", "max_draft_len": 3, "adapt_draft_len": False}
+    with started(folder, speculative_config=drafts) as executor:
         assert tokens_of(generate(executor, prompts, max_tokens=40)) == greedy(folder, prompts, 40)
         assert executor.stats.steps < 40  # Some drafts were accepted,
         assert executor.stats.sampled_rows > 2 * 40  # and some were not.

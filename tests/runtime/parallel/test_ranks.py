@@ -17,7 +17,7 @@ from llmctl.runtime.scheduler.params import SamplingParams
 from tests.engine_cases import FAMILIES, PROMPTS, recipe_for, tiny_checkpoint
 from tests.format_cases import tiny_awq, tiny_compressed, tiny_gptq
 from tests.lora_cases import KINDS, generate_with, save_adapter
-from tests.runtime.helpers import drain, generate, random_prompts, tokens_of
+from tests.runtime.helpers import NGRAM, drain, generate, random_prompts, tokens_of
 from tests.tiny_models import reference_greedy, reference_model
 
 
@@ -70,7 +70,7 @@ def test_greedy_tokens_are_those_of_one_rank(fp8, fp8_cache, ranks, engines):
 @pytest.mark.parametrize(
     "runtime",
     [
-        {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}},
+        NGRAM,
         {
             "max_num_tokens": 24,
             "scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"},

@@ -292,4 +292,4 @@ def test_graph_batch_sizes(options, limit, sizes):
 
 def test_graph_sizes_and_their_maximum_must_agree():
     with pytest.raises(ValueError, match="give only one"):
-        RuntimeConfig.from_dict({"cuda_graph_batch_sizes": [1, 3], "cuda_graph_max_batch_size": 3})
+        RuntimeConfig.from_dict({"cuda_graph_batch_sizes": [1, 3], "cuda_graph_max_batch_size": 4})

@@ -39,6 +39,8 @@ SPECULATION = [
     None,
     None,
     {"decoding_type": "NGram", "max_draft_len": 3},
+    {"decoding_type": "NGram", "max_draft_len": 2, "adapt_draft_len": False},
+    {"decoding_type": "NGram", "max_draft_len": 5, "adapt_draft_len": False},
     {"decoding_type": "Lookahead", "max_window_size": 2, "max_verification_set_size": 2},
     {"decoding_type": "Lookahead", "max_window_size": 3, "max_ngram_size": 2},
 ]

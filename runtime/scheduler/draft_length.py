@@ -1,0 +1,88 @@
+"""How many tokens to draft: the length that gives the most tokens a second, by what was measured."""
+
+import math
+from collections import defaultdict, deque
+from statistics import median
+
+import numpy as np
+
+TIMED_STEPS = 3
+"""A length's step time is the median of its latest few. A trial has one step more, which leads into it."""
+TRIALS_SHARE = 0.015
+"""Of all the time, at most this much is lost to trying other lengths than the best."""
+MEMORY = 256
+"""About how many drafts the acceptance at each depth remembers."""
+
+
+class DraftLength:
+    """Step times are kept for each length and size of batch, and acceptance for each depth of a draft."""
+
+    def __init__(self, longest: int) -> None:
+        self._tried, self._accepted = [0.0] * longest, [0.0] * longest
+        self._seconds: dict[int, dict[int, deque[float]]] = defaultdict(dict)
+        self._tried_at: dict[tuple[int, int], int] = {}
+        self._best, self._credit = 0, 0.0
+        self._trial, self._trial_steps = 0, 0
+
+    def choose(self, batch: int, longest: int) -> int:
+        """The length to draft now, of at most `longest`."""
+        size = _size(batch)
+        rates = {length: rate for length, rate in self._rates(size).items() if length <= longest}
+        self._best = max(rates, key=rates.__getitem__, default=min(self._best, longest))
+        if not self._trial_steps and rates and (self._credit >= 0 or 0 not in rates):
+            others = {0, self._best - 1, self._best + 1, longest} - {-1, self._best, longest + 1}
+            stalest = min(sorted(others, reverse=True), key=lambda each: self._tried_at.get((size, each), 0))
+            self._trial, self._trial_steps = stalest if 0 in rates else 0, TIMED_STEPS + 1
+            self._tried_at[size, self._trial] = 1 + max(self._tried_at.values(), default=0)
+        if not self._trial_steps:
+            return self._best
+        self._trial_steps -= 1
+        return min(self._trial, longest)
+
+    def count(self, batch: int, verdicts: list[tuple[int, int]]) -> None:
+        """A step verified drafts, of which these many were there and accepted. Other sequences had none."""
+        reached = batch
+        for depth in range(len(self._tried)):
+            accepted = sum(accepted > depth for _, accepted in verdicts)
+            kept = max(0.0, 1 - reached / MEMORY)
+            self._tried[depth] = kept * self._tried[depth] + reached
+            self._accepted[depth] = kept * self._accepted[depth] + accepted
+            if not (reached := sum(verified > depth + 1 <= accepted for verified, accepted in verdicts)):
+                return
+
+    def time(self, batch: int, verified: int, proposed: int, seconds: float, *, caught_up: bool) -> None:
+        """A step without prompts took so long. In one that `caught_up`, the drafter also read old tokens."""
+        size = _size(batch)
+        if verified == proposed and not caught_up:
+            self._seconds[size].setdefault(verified, deque(maxlen=TIMED_STEPS)).append(seconds)
+        self._credit += TRIALS_SHARE * seconds
+        if not verified == proposed == self._best and (best := self._rates(size).get(self._best)):
+            self._credit -= seconds - self._tokens()[verified] / best
+        self._credit = min(self._credit, 0.0)
+
+    def _rates(self, size: int) -> dict[int, float]:
+        """A sequence's tokens a second, for the lengths that have been timed and those between them."""
+        timed = {
+            each: median(own) for each, own in sorted(self._seconds[size].items()) if len(own) == TIMED_STEPS
+        }
+        if not timed:
+            return {}
+        tokens, lengths = self._tokens(), range(min(timed), max(timed) + 1)
+        seconds = np.interp(lengths, list(timed), list(timed.values())).tolist()
+        return {
+            length: tokens[length] / max(each, 1e-9) for length, each in zip(lengths, seconds, strict=True)
+        }
+
+    def _tokens(self) -> list[float]:
+        """What a step yields, by its draft length. A depth seldom reached is taken to be like the last."""
+        tokens, chance, reached = [1.0], 0.5, 1.0
+        for tried, accepted in zip(self._tried, self._accepted, strict=True):
+            chance = (accepted + 2 * chance) / (tried + 2)
+            reached *= chance
+            tokens.append(tokens[-1] + reached)
+        return tokens
+
+
+def _size(batch: int) -> int:
+    """Batches that differ by less than a quarter share their step times."""
+    return round(math.log(batch, 1.25))
