@@ -63,8 +63,6 @@ class SpeculativeConfig(Section):
                 raise ValueError(
                     f"{key} belongs to decoding_type {' or '.join(kinds)}, not {self.decoding_type}"
                 )
-        if self.decoding_type == "DraftTarget" and not self.speculative_model_dir:
-            raise ValueError("DraftTarget needs speculative_model_dir, the model that drafts")
         return self
 
 

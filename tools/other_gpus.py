@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from llmctl.api.self_test import kernels
+from llmctl.api.self_test import kernels, sampling
 from llmctl.api.self_test.cases import CASES
 from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.kernels import common
@@ -91,7 +91,7 @@ def variants(capability: int, types: list[str], *, once: bool) -> Iterator[Varia
                 setup = kernels.setup_for(case, Path(folder, name), CPU, dtype)
                 kernels.run_steps(GpuOps(dtype, CPU), setup, adapters=case.adapters)
         name = "sampling"
-        kernels.check_sampling(Path(folder), CPU)
+        sampling.check_sampling(Path(folder), CPU)
     yield from found.values()
 
 

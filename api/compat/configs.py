@@ -66,6 +66,18 @@ class NGramDecodingConfig(Options, speculative_options.NGramDecodingConfig):
     TABLE, SECTION = sections.SPECULATIVE_CONFIG, speculative_options.NGramDecodingConfig
 
 
+class DraftTargetDecodingConfig(Options, speculative_options.DraftTargetDecodingConfig):
+    """Speculation with a smaller model that has the same tokenizer."""
+
+    TABLE, SECTION = sections.SPECULATIVE_CONFIG, speculative_options.DraftTargetDecodingConfig
+
+
+class MTPDecodingConfig(Options, speculative_options.MTPDecodingConfig):
+    """Speculation with the model's own multi-token prediction head."""
+
+    TABLE, SECTION = sections.SPECULATIVE_CONFIG, speculative_options.MTPDecodingConfig
+
+
 class QuantConfig(Options):
     """What to quantize. By default, nothing."""
 

@@ -13,10 +13,6 @@ class _Refused:
         raise InputError(f"{type(self).__name__} can't be used: {LACKING_SPECULATION[self.DECODING_TYPE]}")
 
 
-class DraftTargetDecodingConfig(_Refused):
-    DECODING_TYPE = "draft_target"
-
-
 class EagleDecodingConfig(_Refused):
     DECODING_TYPE = "eagle"
 
@@ -27,7 +23,3 @@ class Eagle3DecodingConfig(_Refused):
 
 class MedusaDecodingConfig(_Refused):
     DECODING_TYPE = "medusa"
-
-
-class MTPDecodingConfig(_Refused):
-    DECODING_TYPE = "mtp"

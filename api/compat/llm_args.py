@@ -25,6 +25,8 @@ from llmctl.runtime.host.files import expand_path
 SIZES = (*LIMITS, "max_beam_width")
 SPECULATION: dict[str, type[SpeculativeConfig]] = {
     "ngram": configs.NGramDecodingConfig,
+    "drafttarget": configs.DraftTargetDecodingConfig,
+    "mtp": configs.MTPDecodingConfig,
     "lookahead": LookaheadDecodingConfig,
 }
 
@@ -85,10 +87,13 @@ class LlmArgs(configs.PyTorchConfig):
     @classmethod
     def _speculation_by_its_type(cls, values: Any) -> Any:
         if isinstance(values, dict) and isinstance(given := values.get("speculative_config"), Mapping):
-            if problems := Translation({"speculative_config": given}).problems:
-                raise ValueError(*problems.values())
-            kind = str(given.get("decoding_type", given.get("method"))).lower()
-            return values | {"speculative_config": SPECULATION.get(kind, SpeculativeConfig).from_dict(given)}
+            translation = Translation({"speculative_config": given})
+            if translation.problems:
+                raise ValueError(*translation.problems.values())
+            if kind := translation.settings.get("runtime.speculative_config.decoding_type"):
+                given = {**given, "decoding_type": kind.value}
+            config = SPECULATION.get(str(kind and kind.value).lower(), SpeculativeConfig)
+            return values | {"speculative_config": config.from_dict(given)}
         return values
 
     def _complete(self) -> None:

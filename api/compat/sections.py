@@ -3,10 +3,14 @@
 A rule's targets are written as our own `LLM` takes them: a key of `build` or `runtime` needs no section.
 """
 
+from typing import Any
+
 from llmctl.api.compat.quantization import KV_CACHE_DTYPE
 from llmctl.api.compat.rules import (
     SAME,
+    Rule,
     Table,
+    Values,
     choice,
     each,
     note,
@@ -14,6 +18,7 @@ from llmctl.api.compat.rules import (
     renamed,
     switch,
     to,
+    word,
 )
 
 KERNELS = note("llmctl chooses its own kernels")
@@ -26,15 +31,26 @@ ANY_TARGET = note("an adapter may target every projection")
 CPU_LORAS = note("peft_cache_config.host_cache_size sizes the host's pool")
 NO_EXPERT_PARALLELISM = "llmctl has no expert parallelism; tensor_parallel_size splits each expert"
 NO_PROMPT_ADAPTERS = "llmctl has no prompt adapters, only LoRA"
-NO_DRAFT_MODEL = "llmctl has no speculation with a draft model yet; use NGram or Lookahead"
-LACKING_SPECULATION = {
-    **dict.fromkeys(("drafttarget", "draft_target", "draft_model", "pard", "dflash"), NO_DRAFT_MODEL),
-    "mtp": "llmctl has no speculation with MTP heads yet; use NGram or Lookahead",
-    **dict.fromkeys(
-        ("eagle", "eagle3", "medusa", "mlp_speculator"),
-        "llmctl has no speculation with trained heads; use NGram or Lookahead",
-    ),
+LACKING_SPECULATION = dict.fromkeys(
+    ("eagle", "eagle3", "medusa", "mlp_speculator", "pard", "dflash"),
+    "llmctl has no speculation with separately trained heads; use NGram, DraftTarget or MTP",
+)
+DECODING_TYPES = {
+    **dict.fromkeys(("draft_target", "draft_model"), "DraftTarget"),
+    **dict.fromkeys(("qwen3_5_mtp", "qwen3_next_mtp"), "MTP"),
 }
+DRAFT_MODEL = to("speculative_config.speculative_model_dir", str)
+
+
+def _draft_model(model: Any, beside: Values) -> Values | str:
+    """Both tools name the model itself as the one with the MTP head. In vLLM a name implies its method."""
+    method = str(word(beside.get("decoding_type") or beside.get("method") or ""))
+    if "mtp" in method:
+        return "llmctl takes the MTP head from the model's own checkpoint"
+    if word(model) in ("ngram", "[ngram]"):
+        return {"speculative_config.decoding_type": "NGram"}
+    implied = {} if method else {"speculative_config.decoding_type": "DraftTarget"}
+    return {**implied, "speculative_config.speculative_model_dir": str(model)}
 
 
 GRAPH_LIMIT = to("cuda_graph_max_batch_size", lambda size: size or None)  # There, 0 means that it is not set.
@@ -131,15 +147,24 @@ SCHEDULER_CONFIG = Table({"context_chunking_policy": SAME}, home="scheduler_conf
 PEFT_CACHE_CONFIG = Table({"host_cache_size": SAME}, home="peft_cache_config")
 SPECULATIVE_CONFIG = Table(
     {
-        **each("decoding_type method", renamed("speculative_config.decoding_type", {}, LACKING_SPECULATION)),
+        **each(
+            "decoding_type method",
+            renamed("speculative_config.decoding_type", DECODING_TYPES, LACKING_SPECULATION),
+        ),
         "max_draft_len": SAME,
-        **each("prompt_lookup_num_tokens num_speculative_tokens", to("speculative_config.max_draft_len")),
+        **each(
+            "prompt_lookup_num_tokens num_speculative_tokens num_nextn_predict_layers",
+            to("speculative_config.max_draft_len"),
+        ),
         "prompt_lookup_max": to("speculative_config.max_matching_ngram_size"),
         **each(
             "is_keep_all is_use_oldest is_public_pool prompt_lookup_min max_concurrency",
             note("llmctl guesses in its own way, which can't change the output"),
         ),
-        **each("model speculative_model speculative_model_dir", only(lacking=NO_DRAFT_MODEL)),
+        **each("model speculative_model speculative_model_dir pytorch_weights_path", Rule(_draft_model)),
+        **each("use_mtp_vanilla mtp_eagle_one_model draft_tensor_parallel_size", KERNELS),
+        "use_relaxed_acceptance_for_thinking": only(False, lacking="llmctl accepts only drafts that it drew"),
+        **each("relaxed_topk relaxed_delta", note("it is for relaxed acceptance, which is off")),
     },
     home="speculative_config",
 )

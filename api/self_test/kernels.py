@@ -14,7 +14,6 @@ from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.backends.torch_backend import ops_for
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
-from llmctl.runtime.executor import sampler
 from llmctl.runtime.executor.batch import Inputs, bare_step
 from llmctl.runtime.executor.cache_tensors import CacheTensors
 from llmctl.runtime.executor.probes import probe_setup
@@ -28,7 +27,6 @@ from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.scheduler.adapter_pages import StepAdapters
 from llmctl.runtime.scheduler.drafting import Draft
-from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.weights.fp8 import widen
 from llmctl.runtime.weights.linear import Linear
 
@@ -98,24 +96,6 @@ def check_kernels(case: Case, folder: Path, device: torch.device, dtype: torch.d
     shown = failed or [max(ops.errors, key=ops.errors.__getitem__)]
     detail = ", ".join(f"{name} is off by {ops.errors[name]:.2%}" for name in shown)
     return Result("", "FAILED" if failed else "passed", f"{detail}; the limit is {limit:.1%}")
-
-
-def check_sampling(folder: Path, device: torch.device) -> Result:
-    generator, rows, vocab = torch.Generator().manual_seed(0), 64, 5000
-    logits = 4 * torch.randn(rows, vocab, generator=generator)
-    counts = (torch.rand(rows, vocab, generator=generator) * 1.1).int()
-    masks = torch.randint(-(2**31), 2**31, (rows, vocab // 32 + 1), generator=generator, dtype=torch.int32)
-    kinds = [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "min_p": 0.01}]
-    settings = [Sampling(max_len=1, seeds=[], **kinds[row % 3]).settings(row) for row in range(rows)]  # type: ignore[arg-type]
-    words, slots = torch.from_numpy(np.stack(settings).view(np.int32)).view(rows, -1), torch.arange(rows)
-    penalties, tokens = torch.tensor([[1.3, 0.5, 0.2]] * rows), []
-    for place in (device, torch.device("cpu")):
-        scores = logits.to(place, copy=True)
-        sampler.penalize(scores, counts.to(place), slots.to(place), penalties.to(place))
-        sampler.mask(scores, slots.to(place), masks.to(place))
-        tokens.append(sampler.sample(scores, words.to(place))[:, 0].cpu())
-    same = int((tokens[0] == tokens[1]).sum())
-    return Result("", "passed" if same == rows else "FAILED", f"{same} of {rows} draws are the CPU's")
 
 
 def _states(setup: Setup, adapted: bool) -> Iterator[dict[str, torch.Tensor]]:

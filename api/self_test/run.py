@@ -13,7 +13,8 @@ import torch
 
 from llmctl.api.self_test.cases import CASES, Result
 from llmctl.api.self_test.engines import check_engine
-from llmctl.api.self_test.kernels import check_kernels, check_sampling
+from llmctl.api.self_test.kernels import check_kernels
+from llmctl.api.self_test.sampling import check_sampling
 from llmctl.runtime.host import machine
 from llmctl.runtime.host.progress import progress
 

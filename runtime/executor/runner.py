@@ -11,7 +11,7 @@ from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.executor.batch import Inputs, Shape
 from llmctl.runtime.executor.cache_tensors import CacheTensors
 from llmctl.runtime.executor.copies import to_device, to_host
-from llmctl.runtime.executor.drafters.base import Drafter, accept
+from llmctl.runtime.executor.drafter import Drafter, accept
 from llmctl.runtime.executor.logits_processor import LogitsProcessor
 from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.executor.sampler import sample

@@ -22,7 +22,7 @@ from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.executor.cache_tensors import cache_dtype, cache_groups
 from llmctl.runtime.executor.capacity import check_capacity
-from llmctl.runtime.executor.drafters.base import Drafter
+from llmctl.runtime.executor.drafter import Drafter
 from llmctl.runtime.executor.drafters.choice import load_drafter
 from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.executor.runner import Runner

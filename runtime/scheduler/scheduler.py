@@ -206,16 +206,7 @@ class Scheduler:
             ]
 
     def _may_draft(self, sequence: Sequence) -> bool:
-        """Guesses pay only while the batch is small enough that extra rows are nearly free."""
-        assert sequence.lookahead
-        rows, length = sequence.lookahead.max_rows, len(sequence.tokens) + sequence.num_in_flight
-        return (
-            len(self.running) * rows <= self._limits.max_scored_rows
-            and sequence.decoding
-            and sequence.prompt_len + sequence.sampling.min_tokens
-            <= length
-            <= self._limits.max_seq_len - rows
-        )
+        return sequence.may_look_ahead(len(self.running), self._limits)
 
     def _draft(self, sequence: Sequence, rows: int) -> Draft | None:
         lookahead = sequence.lookahead

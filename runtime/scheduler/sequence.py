@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
+from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.scheduler.adapter_pages import PagedAdapter
 from llmctl.runtime.scheduler.drafting import Verdict
 from llmctl.runtime.scheduler.logit_rules import LogitRules
@@ -114,6 +115,13 @@ class Sequence:
         sampling = self.sampling
         searched = 0 if self.beam_group is None else sampling.beam_width * max(2, 1 + len(sampling.stop_ids))
         return max(searched, sampling.top_logprobs)
+
+    def may_look_ahead(self, batch: int, limits: Limits) -> bool:
+        """Lookahead pays only while the batch is small enough that extra rows are nearly free."""
+        assert self.lookahead
+        rows, length = self.lookahead.max_rows, len(self.tokens) + self.num_in_flight
+        has_room = batch * rows <= limits.max_scored_rows and length + rows <= limits.max_seq_len
+        return has_room and self.decoding and length >= self.prompt_len + self.sampling.min_tokens
 
     @staticmethod
     def digest(parent: bytes, tokens: "array[int]") -> bytes:

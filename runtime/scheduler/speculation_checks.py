@@ -15,7 +15,10 @@ KEY = "runtime.speculative_config"
 
 
 def check_speculation(config: ModelConfig, options: RuntimeConfig, max_seq_len: int) -> None:
-    kind = options.speculative_config and options.speculative_config.decoding_type
+    if not (drafts := options.speculative_config):
+        return
+    if (kind := drafts.decoding_type) == "DraftTarget" and not drafts.speculative_model_dir:
+        raise InputError(f"{KEY}: DraftTarget needs speculative_model_dir, the model that drafts")
     if kind == "Lookahead" and any(isinstance(spec, RecurrentState) for spec in config.cache_specs):
         raise InputError(
             f"{KEY}: Lookahead's guesses branch, which this model's recurrent layers "

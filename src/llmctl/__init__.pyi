@@ -5,10 +5,12 @@ from .api.compat.configs import CalibConfig as CalibConfig
 from .api.compat.configs import CapacitySchedulerPolicy as CapacitySchedulerPolicy
 from .api.compat.configs import ContextChunkingPolicy as ContextChunkingPolicy
 from .api.compat.configs import CudaGraphConfig as CudaGraphConfig
+from .api.compat.configs import DraftTargetDecodingConfig as DraftTargetDecodingConfig
 from .api.compat.configs import ExtendedRuntimePerfKnobConfig as ExtendedRuntimePerfKnobConfig
 from .api.compat.configs import KvCacheConfig as KvCacheConfig
 from .api.compat.configs import LoraConfig as LoraConfig
 from .api.compat.configs import MoeConfig as MoeConfig
+from .api.compat.configs import MTPDecodingConfig as MTPDecodingConfig
 from .api.compat.configs import NGramDecodingConfig as NGramDecodingConfig
 from .api.compat.configs import PeftCacheConfig as PeftCacheConfig
 from .api.compat.configs import PluginConfig as PluginConfig
@@ -16,11 +18,9 @@ from .api.compat.configs import PyTorchConfig as PyTorchConfig
 from .api.compat.configs import QuantConfig as QuantConfig
 from .api.compat.configs import SchedulerConfig as SchedulerConfig
 from .api.compat.configs import TorchCompileConfig as TorchCompileConfig
-from .api.compat.lacking import DraftTargetDecodingConfig as DraftTargetDecodingConfig
 from .api.compat.lacking import Eagle3DecodingConfig as Eagle3DecodingConfig
 from .api.compat.lacking import EagleDecodingConfig as EagleDecodingConfig
 from .api.compat.lacking import MedusaDecodingConfig as MedusaDecodingConfig
-from .api.compat.lacking import MTPDecodingConfig as MTPDecodingConfig
 from .api.compat.llm_args import LlmArgs as LlmArgs
 from .api.compat.llm_args import TorchLlmArgs as TorchLlmArgs
 from .api.compat.llm_args import TrtLlmArgs as TrtLlmArgs

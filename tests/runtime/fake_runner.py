@@ -15,7 +15,7 @@ from llmctl.runtime.checkpoint.cache_specs import PagedKV, RecurrentState, State
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.checkpoint.limits import Limits
-from llmctl.runtime.executor.drafters.base import accept
+from llmctl.runtime.executor.drafter import accept
 from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.executor.logits_processor import LogitsProcessor
 from llmctl.runtime.executor.results import Sampled

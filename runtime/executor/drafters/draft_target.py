@@ -9,7 +9,7 @@ import torch.distributed as dist
 from llmctl.runtime.artifact.program import TOKEN_IDS
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.checkpoint.folder import Checkpoint
-from llmctl.runtime.executor.drafters.base import Accepted
+from llmctl.runtime.executor.drafter import Accepted
 from llmctl.runtime.executor.drafters.model_drafter import ModelDrafter, setup_for
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.models.setup import Setup

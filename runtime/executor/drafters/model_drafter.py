@@ -11,7 +11,7 @@ from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.checkpoint.cache_specs import PagedKV, sees_everything
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.cache_tensors import cache_dtype, cache_groups
-from llmctl.runtime.executor.drafters.base import Accepted, Drafter
+from llmctl.runtime.executor.drafter import Accepted, Drafter
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.drafting import ACCEPTED, DRAWN

@@ -11,7 +11,7 @@ from llmctl.runtime.backends.sharded import with_whole_vocabulary
 from llmctl.runtime.backends.torch_backend import HIDDEN, TorchBackend
 from llmctl.runtime.executor.cache_tensors import cache_groups
 from llmctl.runtime.executor.copies import to_device
-from llmctl.runtime.executor.drafters.base import Accepted
+from llmctl.runtime.executor.drafter import Accepted
 from llmctl.runtime.executor.drafters.model_drafter import ModelDrafter, setup_for
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.scheduler.drafting import ACCEPTED

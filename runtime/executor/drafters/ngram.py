@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from llmctl.runtime.executor.copies import to_device
-from llmctl.runtime.executor.drafters.base import Accepted, Drafter
+from llmctl.runtime.executor.drafter import Accepted, Drafter
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.drafting import ACCEPTED, DRAWN
 from llmctl.runtime.scheduler.sample_plan import Proposal

@@ -49,7 +49,7 @@ def test_arguments_are_checked_without_a_model(kind):
         ("max_batch_size", 0, "greater than 0"),
         ("dtype", "int8", "float16"),
         ("pipeline_parallel_size", 2, "no pipeline parallelism"),
-        ("speculative_config", {"decoding_type": "MTP", "num_nextn_predict_layers": 1}, "MTP heads"),
+        ("speculative_config", {"decoding_type": "Eagle", "max_draft_len": 1}, "trained heads"),
         ("quant_config", QuantConfig(QuantAlgo.W8A16), "llmctl makes FP8"),
         ("pytorch_backend_config", {"max_seq_len": 1}, "max_seq_len"),
     ]:
@@ -149,15 +149,31 @@ def test_the_exported_classes_still_stand_for_a_recipes_sections(caplog):
     assert "context_fmha" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("kind", "why"),
-    [("DraftTarget", "a draft model"), ("MTP", "MTP heads")]
-    + [(kind, "trained heads") for kind in ("Eagle", "Eagle3", "Medusa")],
-)
-def test_speculation_that_is_lacking_can_be_imported_and_says_why_when_it_is_used(kind, why):
+@pytest.mark.parametrize("kind", ["Eagle", "Eagle3", "Medusa"])
+def test_speculation_that_is_lacking_can_be_imported_and_says_why_when_it_is_used(kind):
     config = getattr(llmctl, f"{kind}DecodingConfig")
-    with pytest.raises(llmctl.InputError, match=f"{kind}DecodingConfig can't be used: .*{why}"):
+    with pytest.raises(llmctl.InputError, match=f"{kind}DecodingConfig can't be used: .*trained heads"):
         config(max_draft_len=3)
+
+
+@pytest.mark.parametrize(
+    ("given", "kind"),
+    [
+        (llmctl.DraftTargetDecodingConfig(max_draft_len=2, speculative_model_dir="c/d"), "DraftTarget"),
+        (llmctl.DraftTargetDecodingConfig(max_draft_len=2, pytorch_weights_path="c/d"), "DraftTarget"),
+        ({"decoding_type": "Draft_Target", "max_draft_len": 2, "speculative_model": "c/d"}, "DraftTarget"),
+        ({"model": "c/d", "num_speculative_tokens": 2}, "DraftTarget"),
+        (llmctl.MTPDecodingConfig(num_nextn_predict_layers=2, use_mtp_vanilla=False), "MTP"),
+        ({"method": "qwen3_next_mtp", "model": "a/b", "num_speculative_tokens": 2}, "MTP"),
+    ],
+)
+def test_drafters_are_named_as_in_either_tool(given, kind):
+    for config in (given, llmctl.LlmArgs(model="a/b", speculative_config=given).speculative_config):
+        own = llmctl.load_recipe(
+            values={"model": "a/b", "speculative_config": config}
+        ).runtime.speculative_config
+        assert (own.decoding_type, own.max_draft_len) == (kind, 2)
+        assert own.speculative_model_dir == ("c/d" if kind == "DraftTarget" else None)
 
 
 def test_the_knobs_turn_graphs_off():

@@ -73,7 +73,7 @@ def test_a_file_does_not_raise_a_limit_that_was_set_over_it(with_file):
 def test_what_llmctl_lacks_is_refused_by_line_and_with_the_reason(with_file):
     text = (
         "pipeline_parallel_size: 2\nenable_attention_dp: true\ncache_transceiver_config: {backend: UCX}\n"
-        "speculative_config:\n  decoding_type: MTP\n  num_nextn_predict_layers: 3\n"
+        "speculative_config:\n  decoding_type: Eagle\n  eagle3_one_model: true\n"
         "kv_cache_config:\n  dtype: nvfp4\nbrand_new_config: {a: 1}\nprint_iter_logs: true\nmax_num_seqs: 0\n"
     )
     with pytest.raises(InputError) as caught:
@@ -82,7 +82,7 @@ def test_what_llmctl_lacks_is_refused_by_line_and_with_the_reason(with_file):
         1: "no pipeline parallelism",
         2: "no data-parallel attention",
         3: "no disaggregated serving",
-        5: "no speculation with MTP heads",
+        5: "separately trained heads",
         8: "kept in FP8",
         9: "nothing of that name",
         10: "did you mean 'print_iter_log'",

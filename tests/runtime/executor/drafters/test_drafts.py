@@ -6,7 +6,6 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from llmctl import SpeculativeConfig
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.executor.runner import Runner
 from tests.hybrid_models import tiny_hybrid
@@ -165,5 +164,4 @@ def test_what_cant_draft_is_refused_by_name(llama, tmp_path):
     assert "all have a window" in refusal(
         llama, "DraftTarget", {"max_attention_window": [8]}, speculative_model=llama
     )
-    with pytest.raises(ValueError, match="needs speculative_model_dir"):
-        SpeculativeConfig(decoding_type="DraftTarget")
+    assert "needs speculative_model_dir" in refusal(llama, "DraftTarget")
