@@ -70,8 +70,8 @@ def test_a_model_that_drafts_for_itself_is_always_right(runtime, started, llama,
 
     with started(llama, None) as plain:
         sampled = tokens_of(generate(plain, PROMPTS, max_tokens=40, **SAMPLED))
-    monkeypatch.setattr(Runner, "sample", recording)
     with started(llama, "DraftTarget", runtime, speculative_model_dir=str(llama)) as executor:
+        monkeypatch.setattr(Runner, "sample", recording)
         assert tokens_of(generate(executor, PROMPTS, max_tokens=40)) == greedy(llama, 40)
         assert tokens_of(generate(executor, PROMPTS, max_tokens=40, **SAMPLED)) == sampled
         assert bool(executor.executor.scheduler.num_preemptions) == (runtime is TIGHT)
@@ -123,8 +123,8 @@ def test_the_mtp_heads_logits_are_those_of_transformers_modules(started, hybrid,
         passes[-1][2].append((drawn := draw(runner, lag))[0, 0].item())
         return drawn
 
-    monkeypatch.setattr(Runner, "draw", recording)
     with started(folder, "MTP") as executor:
+        monkeypatch.setattr(Runner, "draw", recording)
         drafter = executor.executor.runner.drafter
         draft = drafter.draft
 
