@@ -47,6 +47,7 @@ class Inputs:
         self._groups = cache_groups(setup)
         self._max_columns = max_columns(setup.options)
         self.span = _span_limit(setup)
+        self._layouts: dict[Shape, dict[str, slice]] = {}
         self._describer = Describer(setup, self.span)
         tokens, batch = limits.max_num_tokens, limits.max_batch_size
         most_draws = batch + limits.max_scored_rows
@@ -117,6 +118,11 @@ class Inputs:
         return torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
 
     def _layout(self, shape: Shape) -> dict[str, slice]:
+        if shape not in self._layouts:  # Steps in a row mostly have one shape.
+            self._layouts = {shape: self._lay_out(shape)}
+        return self._layouts[shape]
+
+    def _lay_out(self, shape: Shape) -> dict[str, slice]:
         sizes = dict.fromkeys(("literals", "sources", "positions"), shape.tokens)
         sizes |= {
             "trees": 2 * shape.tokens * shape.trees,

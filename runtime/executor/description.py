@@ -164,4 +164,6 @@ def num_decoding(step: Step) -> int:
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(start, start + count)` for each pair, joined."""
+    if len(starts) == 1:  # At batch 1 the host's time for a step is mostly NumPy's for each call.
+        return np.arange(starts[0], starts[0] + counts[0])
     return (starts - counts.cumsum() + counts).repeat(counts) + np.arange(counts.sum())

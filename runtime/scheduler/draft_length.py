@@ -2,12 +2,11 @@
 
 import math
 from collections import defaultdict, deque
-from statistics import median
 
 import numpy as np
 
 TIMED_STEPS = 3
-"""A length's step time is the median of its latest few. A trial has one step more, which leads into it."""
+"""A length's step time is the least of its latest few. It is chosen for one more, which leads into it."""
 TRIALS_SHARE = 0.015
 """Of all the time, at most this much is lost to trying other lengths than the best."""
 MEMORY = 256
@@ -22,22 +21,14 @@ class DraftLength:
         self._seconds: dict[int, dict[int, deque[float]]] = defaultdict(dict)
         self._tried_at: dict[tuple[int, int], int] = {}
         self._best, self._credit = 0, 0.0
-        self._trial, self._trial_steps = 0, 0
+        self._chosen, self._steps_left = 0, 0
 
     def choose(self, batch: int, longest: int) -> int:
         """The length to draft now, of at most `longest`."""
-        size = _size(batch)
-        rates = {length: rate for length, rate in self._rates(size).items() if length <= longest}
-        self._best = max(rates, key=rates.__getitem__, default=min(self._best, longest))
-        if not self._trial_steps and rates and (self._credit >= 0 or 0 not in rates):
-            others = {0, self._best - 1, self._best + 1, longest} - {-1, self._best, longest + 1}
-            stalest = min(sorted(others, reverse=True), key=lambda each: self._tried_at.get((size, each), 0))
-            self._trial, self._trial_steps = stalest if 0 in rates else 0, TIMED_STEPS + 1
-            self._tried_at[size, self._trial] = 1 + max(self._tried_at.values(), default=0)
-        if not self._trial_steps:
-            return self._best
-        self._trial_steps -= 1
-        return min(self._trial, longest)
+        if not self._steps_left:
+            self._chosen, self._steps_left = self._next(_size(batch), longest), TIMED_STEPS + 1
+        self._steps_left -= 1
+        return min(self._chosen, longest)
 
     def count(self, batch: int, verdicts: list[tuple[int, int]]) -> None:
         """A step verified drafts, of which these many were there and accepted. Other sequences had none."""
@@ -55,15 +46,30 @@ class DraftLength:
         size = _size(batch)
         if verified == proposed and not caught_up:
             self._seconds[size].setdefault(verified, deque(maxlen=TIMED_STEPS)).append(seconds)
+        if not caught_up:  # A stall of the machine is no cost of a trial.
+            seconds = min(seconds, 2 * max(map(min, self._seconds[size].values()), default=seconds))
         self._credit += TRIALS_SHARE * seconds
         if not verified == proposed == self._best and (best := self._rates(size).get(self._best)):
             self._credit -= seconds - self._tokens()[verified] / best
         self._credit = min(self._credit, 0.0)
 
+    def _next(self, size: int, longest: int) -> int:
+        """The best length or, if the last trial has been paid for, the stalest of those worth trying."""
+        rates = {length: rate for length, rate in self._rates(size).items() if length <= longest}
+        self._best = max(rates, key=rates.__getitem__, default=min(self._best, longest))
+        if rates and 0 not in rates:
+            return 0
+        if not rates or self._credit < 0:
+            return self._best
+        others = {0, self._best - 1, self._best + 1, longest} - {-1, self._best, longest + 1}
+        trial = min(sorted(others, reverse=True), key=lambda each: self._tried_at.get((size, each), 0))
+        self._tried_at[size, trial] = 1 + max(self._tried_at.values(), default=0)
+        return trial
+
     def _rates(self, size: int) -> dict[int, float]:
         """A sequence's tokens a second, for the lengths that have been timed and those between them."""
         timed = {
-            each: median(own) for each, own in sorted(self._seconds[size].items()) if len(own) == TIMED_STEPS
+            each: min(own) for each, own in sorted(self._seconds[size].items()) if len(own) == TIMED_STEPS
         }
         if not timed:
             return {}

@@ -59,13 +59,15 @@ class Step:
 
     def drafted(self) -> np.ndarray:
         """The length of each sequence's draft."""
-        lengths = np.zeros_like(self.counts)
+        lengths = np.zeros(len(self.counts), np.int64)
         for row, draft in self.drafts.items():
             lengths[row] = len(draft.tokens)
         return lengths
 
     def rows(self) -> np.ndarray:
         """How many rows each sequence has: its known tokens, then its draft."""
+        if not (self.drafts or self.chains):
+            return self.counts
         rows = self.counts + self.drafted()
         if self.chains and self.chains.replays:
             rows[self.chains.rows] += self.chains.unsure

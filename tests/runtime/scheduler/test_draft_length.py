@@ -37,6 +37,17 @@ def test_it_drafts_again_once_that_pays():
     assert tokens_a_second(lengths, 0.9, 0.1, 1000) > 2 * 8
 
 
+def test_stalls_of_the_machine_do_not_end_the_drafting():
+    lengths, drafted, verified = DraftLength(4), 0, 0
+    for step in range(1000):
+        proposed = lengths.choose(1, 4)
+        if verified:
+            lengths.count(1, [(verified, verified)])
+        lengths.time(1, verified, proposed, 1 + 0.1 * verified + 500 * (step % 7 > 4), caught_up=False)
+        drafted, verified = drafted + proposed, proposed
+    assert drafted > 3700
+
+
 class Timed(FakeRunner):
     """A step takes a second, and a tenth more for each row."""
 
