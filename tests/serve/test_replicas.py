@@ -34,6 +34,7 @@ def on_ray(test):
         with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
             inner = [sys.executable, "-m", "pytest", "-q", "-m", "heavy", f"--basetemp={folder}/tests", name]
             env = {**os.environ, "RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
+            env["RAY_worker_niceness"] = "0"  # At its usual 15, a busy machine starves the replicas.
             env.pop("RAY_ADDRESS", None)
             subprocess.run(
                 [*ISOLATE, "sh", "-c", 'ip link set lo up && "$@"', "-", *inner], env=env, check=True
