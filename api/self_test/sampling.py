@@ -7,9 +7,11 @@ import torch
 
 from llmctl.api.self_test.cases import Result
 from llmctl.runtime.executor import sampler
+from llmctl.runtime.executor.drafter import accept_reference
 from llmctl.runtime.executor.drafters.ngram import draft_reference
-from llmctl.runtime.kernels.ngram import draft_ngrams
-from llmctl.runtime.scheduler.drafting import lane_width
+from llmctl.runtime.executor.late_words import Run, write_runs_reference
+from llmctl.runtime.kernels import drafts
+from llmctl.runtime.scheduler.drafting import DRAWN, lane_width
 from llmctl.runtime.scheduler.sampling import Sampling
 
 
@@ -28,21 +30,31 @@ def check_sampling(folder: Path, device: torch.device) -> Result:
         sampler.mask(scores, slots.to(place), masks.to(place))
         tokens.append(sampler.sample(scores, words.to(place))[:, 0].cpu())
     same = int((tokens[0] == tokens[1]).sum())
-    drafts = _same_drafts(rows, generator, device)
-    detail = f"{same} of {rows} draws and {drafts} of {rows} n-gram drafts are the CPU's"
-    return Result("", "passed" if same == drafts == rows else "FAILED", detail)
+    alike = _same_drafts(rows, generator, device)
+    detail = f"{same} of {rows} draws and {alike} of {rows} drafts are the CPU's"
+    return Result("", "passed" if same == alike == rows else "FAILED", detail)
 
 
 def _same_drafts(count: int, generator: torch.Generator, device: torch.device) -> int:
-    """Of sequences with five different tokens, which is also the most that a step adds."""
-    history, lanes = (
-        torch.randint(5, (count, width), generator=generator, dtype=torch.int32)
-        for width in (4096, lane_width(4))
-    )
-    table, found = (
-        torch.tensor([[lane, 1 + 60 * lane, 4, 4] for lane in range(count)]),
-        lanes.to(device, copy=True),
-    )
-    draft_ngrams(found, history.to(device), table.to(device), 3)
-    draft_reference(lanes, history, table, 3)
-    return int((found.cpu() == lanes).all(dim=1).sum())
+    """Each lane accepts some of its four drafts, finds the next, and has a run of words written."""
+
+    def below(most: int, width: int) -> torch.Tensor:
+        return torch.randint(most, (count, width), generator=generator, dtype=torch.int32)
+
+    history, draws, width = below(3, 4096), below(2, 2), lane_width(4)
+    columns = torch.tensor([[lane, 1 + 60 * lane, 4, 4] for lane in range(count)])
+    table, size = torch.cat([columns, below(count, 5), below(2, 5)], dim=1), count * width
+    runs = [Run(lane * width, size + 8 * lane, 4, lane % 9, 2, lane % 2 * DRAWN) for lane in range(count)]
+    words = torch.cat([torch.zeros(size + 8 * count), torch.tensor(runs).view(-1)]).int()
+    found = []
+    for place, (accept, draft, write) in (
+        (device, (drafts.accept, drafts.draft_ngrams, drafts.write_runs)),
+        (torch.device("cpu"), (accept_reference, draft_reference, write_runs_reference)),
+    ):
+        own = words.to(place, copy=True)
+        lanes = own[:size].view(count, width)
+        accept(lanes, table.to(place), draws.to(place))
+        draft(lanes, history.to(place, copy=True), table.to(place), 3)
+        write(own, size + 8 * count, count, 4)
+        found.append(torch.cat([lanes, own[size:][: 8 * count].view(count, 8)], dim=1).cpu())
+    return int((found[0] == found[1]).all(dim=1).sum())

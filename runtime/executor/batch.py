@@ -1,7 +1,7 @@
 """Turns a step into the tensors that a back end reads, through one upload."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 
 from llmctl.runtime.checkpoint.cache_specs import PagedKV
 from llmctl.runtime.executor.cache_tensors import CacheTensors, cache_groups
-from llmctl.runtime.executor.description import Describer, Places, num_decoding
+from llmctl.runtime.executor.description import Describer, num_decoding
+from llmctl.runtime.executor.late_words import Run, runs_of, write_runs
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.models.constants import constant_state
 from llmctl.runtime.models.setup import Setup
@@ -44,7 +45,7 @@ class Inputs:
 
     def __init__(self, setup: Setup, *, many_in_flight: bool = False) -> None:
         limits, drafts = setup.limits, setup.options.speculative_config
-        self._groups = cache_groups(setup)
+        self._groups, self._block_size = cache_groups(setup), limits.tokens_per_block
         self._max_columns = max_columns(setup.options)
         self.span = _span_limit(setup)
         self._layouts: dict[Shape, dict[str, slice]] = {}
@@ -53,15 +54,16 @@ class Inputs:
         most_draws = batch + limits.max_scored_rows
         longest = drafts.max_draft_len if drafts and drafts.on_device else 0
         num_lanes, width = min(batch, limits.max_scored_rows) if longest else 0, lane_width(longest)
-        self._lanes_at = 4 * most_draws
-        self._offset = self._lanes_at + 4 * cdiv(num_lanes * width, 4)
+        lanes = slice(4 * most_draws, 4 * most_draws + num_lanes * width)
+        self._lasting = {"zero": slice(lanes.start - 1, lanes.start), "lanes": lanes}
+        self._offset = 4 * cdiv(lanes.stop, 4)
         largest = Shape(tokens, tokens + batch, most_draws, tokens // self.span + batch, True, True)
         tables = len(self._groups) * (1 + batch * limits.blocks_for(limits.max_seq_len))
-        late_words = (num_lanes + limits.max_scored_rows) * (3 + len(self._groups)) * (3 + longest)
-        size = self._layout(largest)["blocks"].start + tables + late_words * bool(longest)
+        runs = num_lanes * (5 + len(self._groups)) * len(Run._fields)
+        size = self._layout(largest)["blocks"].start + tables + runs
         self._buffer = torch.zeros(size, dtype=torch.int32, device=setup.device)
         self.draws = self._buffer[: 2 * most_draws].view(-1, 2)
-        self.lanes = self._buffer[self._lanes_at :][: num_lanes * width].view(num_lanes, width)
+        self.lanes = self._buffer[lanes].view(num_lanes, width)
         # Two steps can be in flight, and the older one's upload may not have happened yet.
         self._staging = [] if many_in_flight else [self._pinned(size) for _ in range(2)]
 
@@ -74,24 +76,20 @@ class Inputs:
     def upload(self, step: Step, shape: Shape) -> None:
         """Describe a step on the device, padded to `shape`."""
         layout, decoding = self._layout(shape), num_decoding(step) if shape.decodes else 0
-        places = Places(layout, self._lanes_at, self.lanes.shape[1])
-        arrays = self._describer.describe(step, decoding, places)
-        late = self._describer.late_words(step, arrays, decoding, places)
-        late_at = layout["blocks"].start + len(arrays["blocks"])
-        end = late_at + (0 if late is None else late.size)
+        arrays, tables = self._describer.describe(step, decoding, layout["literals"].start)
+        runs = list(runs_of(step, layout | self._lasting, tables, self.lanes.shape[1])) if step.chains else []
+        runs_at = layout["blocks"].start + len(arrays["blocks"])
+        end = runs_at + len(runs) * len(Run._fields)
         self._staging.reverse()
         staging = self._staging[0] if self._staging else self._pinned(end)
         host = staging.numpy()
         host[self._offset : layout["blocks"].start] = 0  # Padding rows: position 0, in the padding block.
         for name, values in arrays.items():
             host[layout[name]][: len(values)] = values
-        if late is not None:
-            host[late_at:end] = late.ravel()
+        host[runs_at:end] = list(chain.from_iterable(runs))
         self._buffer[self._offset : end].copy_(staging[self._offset : end], non_blocking=True)
-        if late is not None:
-            words = self._buffer[late_at:end].view(late.shape)
-            accepted = self._buffer.index_select(0, words[1]).long()
-            self._buffer.scatter_(0, words[0].long(), words[2:].gather(0, accepted[None])[0])
+        if runs:
+            write_runs(self._buffer, runs_at, len(runs), self._block_size)
 
     def state(self, shape: Shape) -> dict[str, torch.Tensor]:
         """The tensors of the step last uploaded. Drawn tokens are gathered without leaving the device."""

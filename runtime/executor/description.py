@@ -1,8 +1,5 @@
 """A step as the arrays of int32 words that the device reads."""
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
-
 import numpy as np
 
 from llmctl.runtime.checkpoint.cache_specs import PagedKV
@@ -10,27 +7,17 @@ from llmctl.runtime.executor.cache_tensors import cache_groups
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.block_pool import PADDING_BLOCK
-from llmctl.runtime.scheduler.drafting import ACCEPTED
-from llmctl.runtime.scheduler.sampling import POSITION_WORD
-from llmctl.runtime.scheduler.step import Chains, Step
+from llmctl.runtime.scheduler.step import Step
 
 Arrays = dict[str, np.ndarray]
-
-
-class Places(NamedTuple):
-    """Where things lie in the device's buffer."""
-
-    layout: Mapping[str, slice]
-    lanes: int
-    lane_width: int
 
 
 class Describer:
     def __init__(self, setup: Setup, span: int) -> None:
         self._limits, self._specs, self._span = setup.limits, list(cache_groups(setup)), span
 
-    def describe(self, step: Step, decodes: int, places: Places) -> Arrays:
-        """The first sequences' rows are `decodes`. Chains are described as if no draft had been accepted."""
+    def describe(self, step: Step, decodes: int, literals_at: int) -> tuple[Arrays, dict[int, np.ndarray]]:
+        """So many sequences' rows are decodes. Also returns where each one's table starts, by group."""
         counts, rows, drafted, size = step.counts, step.rows(), step.drafted(), self._limits.tokens_per_block
         first_rows, everyone = rows.cumsum() - rows, np.arange(len(counts))
         known, guessed = ranges(first_rows, counts), ranges(first_rows + counts, drafted)
@@ -44,7 +31,7 @@ class Describer:
         draws = np.concatenate([first_rows + counts - 1, guessed])
         settings = step.settings[step.slots[np.concatenate([everyone, everyone.repeat(drafted)])]]
         settings["position"] = positions[draws] + 1
-        literals = places.layout["literals"].start + np.arange(len(token_ids))
+        literals = literals_at + np.arange(len(token_ids))
         arrays = {
             "literals": token_ids,
             "sources": np.where(token_ids < 0, -2 - 2 * token_ids, literals),
@@ -53,10 +40,6 @@ class Describer:
             "sample_rows": np.concatenate([draws, ranges(first_rows[step.scored], counts[step.scored])]),
             "settings": settings.view(np.int32),
         }
-        if chains := step.chains:
-            firsts = places.lanes + chains.lanes * places.lane_width + chains.column
-            own = rows[chains.rows]
-            arrays["sources"][ranges(first_rows[chains.rows], own)] = ranges(firsts, own)
         if step.adapters:
             arrays["owners"] = step.adapters.owners.repeat(rows)
             arrays["sampled_owners"] = arrays["owners"][arrays["sample_rows"]]
@@ -65,6 +48,7 @@ class Describer:
         sizes = cdiv(np.minimum(step.starts + counts + step.ahead, self._limits.max_seq_len), size)
         entries = ranges(step.slots * step.tables.shape[2], sizes)
         spans, span_owners = self._spans(step.starts, rows, first_rows, decodes)
+        starts = {}
         cached = known if step.has_trees else slice(None)
         owners, offsets = step.slots.repeat(rows)[cached], np.divmod(positions[cached], size)
         for group, (spec, tables) in enumerate(zip(self._specs, step.tables, strict=True)):
@@ -76,61 +60,14 @@ class Describer:
                     chunks.ravel(),
                 )
                 continue
-            table_starts = 1 + group * len(entries) + sizes.cumsum() - sizes  # After the padding rows' table.
+            # The padding rows' table comes first.
+            table_starts = starts[group] = 1 + group * len(entries) + sizes.cumsum() - sizes
             slots = arrays[f"slots.{group}"] = np.zeros_like(positions)
             slots[cached] = tables[owners, offsets[0]] * size + offsets[1]
             arrays[f"decodes.{group}"] = table_starts[:decodes].repeat(rows[:decodes])
             arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
         arrays["blocks"] = np.concatenate([[PADDING_BLOCK], *(each.ravel()[entries] for each in step.tables)])
-        return arrays
-
-    def late_words(self, step: Step, arrays: Arrays, decodes: int, places: Places) -> np.ndarray | None:
-        """The words that depend on how many drafts were accepted, with a column for each.
-
-        The rows say where the word goes, where that number is, and then its value for each number.
-        """
-        if not (chains := step.chains) or not (most := chains.unsure.max()):
-            return None
-        shifts = np.minimum(np.arange(most + 1)[:, None], chains.unsure)
-        counters, words = places.lanes + chains.lanes * places.lane_width + ACCEPTED, []
-        for name, at, owners, values in self._shifted(step, chains, arrays, decodes, shifts):
-            words.append(np.vstack([places.layout[name].start + at, counters[owners], values]))
-        return np.hstack(words)
-
-    def _shifted(
-        self, step: Step, chains: Chains, arrays: Arrays, decodes: int, shifts: np.ndarray
-    ) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
-        """An array's name, some places in it, the chain that each belongs to, and their values."""
-
-        def moved(
-            name: str, at: np.ndarray, owners: np.ndarray
-        ) -> tuple[str, np.ndarray, np.ndarray, np.ndarray]:
-            return name, at, owners, arrays[name][at] + shifts[:, owners]
-
-        every, rows, drafted = np.arange(len(chains.rows)), step.rows(), step.drafted()[chains.rows]
-        draws = np.concatenate([chains.rows, len(rows) + np.arange(drafted.sum())])
-        drawers = np.concatenate([every, every.repeat(drafted)])
-        yield moved("settings", 8 * draws + POSITION_WORD, drawers)
-        if chains.replays:
-            yield moved("sample_rows", draws, drawers)
-            for group, spec in enumerate(self._specs):
-                if not isinstance(spec, PagedKV):
-                    yield moved(f"state_chunks.{group}", 4 * (chains.rows - decodes) + 2, every)
-            return
-        at, owners = (
-            ranges((rows.cumsum() - rows)[chains.rows], rows[chains.rows]),
-            every.repeat(rows[chains.rows]),
-        )
-        yield moved("sources", at, owners)
-        yield (positions := moved("positions", at, owners))
-        blocks, offsets = np.divmod(positions[3], size := self._limits.tokens_per_block)
-        for group, tables in enumerate(step.tables):
-            yield (
-                f"slots.{group}",
-                at,
-                owners,
-                tables[step.slots[chains.rows][owners], blocks] * size + offsets,
-            )
+        return arrays, starts
 
     def _spans(
         self, starts: np.ndarray, rows: np.ndarray, first_rows: np.ndarray, decodes: int

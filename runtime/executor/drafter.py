@@ -22,13 +22,23 @@ class Accepted(NamedTuple):
 
 
 def accept(proposal: Proposal, table: torch.Tensor, draws: torch.Tensor, lanes: torch.Tensor) -> Accepted:
-    """Fill the lanes from a step's draws. An accepted draft is the draw before it, so only draws are kept."""
-    rows, tokens = table[:, Proposal.ROWS :].chunk(2, dim=1)
-    drawn, lanes = draws[rows, 0], lanes[: len(table)]
-    count = (drawn[:, :-1] == tokens[:, 1:]).cumprod(1).sum(1, keepdim=True)
-    lanes[:, :DRAWN] = torch.cat([count, tokens[:, :1]], dim=1)
-    lanes[:, DRAWN : DRAWN + drawn.shape[1]] = drawn
+    """Fill the lanes from a step's draws."""
+    lanes = lanes[: len(table)]
+    if lanes.is_cuda:
+        from llmctl.runtime.kernels import drafts
+
+        drafts.accept(lanes, table, draws)
+    else:
+        accept_reference(lanes, table, draws)
     return Accepted(proposal, table, lanes)
+
+
+def accept_reference(lanes: torch.Tensor, table: torch.Tensor, draws: torch.Tensor) -> None:
+    """An accepted draft is the draw before it, so only draws are kept."""
+    rows, tokens = table[:, Proposal.ROWS :].chunk(2, dim=1)
+    drawn = draws[rows, 0]
+    count = (drawn[:, :-1] == tokens[:, 1:]).cumprod(1).sum(1, keepdim=True)
+    lanes[:, : DRAWN + drawn.shape[1]] = torch.cat([count, tokens[:, :1], drawn], dim=1)
 
 
 class Drafter(ABC):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Self
 
+import numpy as np
 import torch
 
 from llmctl.recipes.errors import InputError, LlmctlError
@@ -22,7 +23,7 @@ from llmctl.runtime.scheduler.adapter_pages import StepAdapters
 from llmctl.runtime.scheduler.drafting import Draft
 from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
 from llmctl.runtime.scheduler.sample_plan import SamplePlan, rehearsal, rehearsed_proposal
-from llmctl.runtime.scheduler.step import Step
+from llmctl.runtime.scheduler.step import Chains, Step
 
 GRAPH_BYTES_PER_LAYER = 2**17
 """What the driver keeps for one graph, generously. One with adapters has twice the kernels."""
@@ -75,6 +76,9 @@ class GpuRunner(Runner):
         if drafts and self.drafter and min(limits.max_num_tokens, limits.max_seq_len) > 2:
             self.forward(self._step_of(1))
             self.sample(SamplePlan(proposal=rehearsed_proposal(drafts.max_draft_len))).wait()
+            step, first = self._step_of(1), np.zeros(1, np.int64)
+            step.chains = Chains(first, first, first)
+            self._rehearse(step)
         return graph_bytes
 
     def allocate(self, plan: MemoryPlan) -> None:

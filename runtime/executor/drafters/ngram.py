@@ -22,7 +22,7 @@ class NGramDrafter(Drafter):
             history = self._history[proposal.table[lane, Proposal.SLOT]]
             history[start : start + len(token_ids)] = to_device(token_ids, lanes.device)
         if lanes.is_cuda:
-            from llmctl.runtime.kernels.ngram import draft_ngrams
+            from llmctl.runtime.kernels.drafts import draft_ngrams
 
             draft_ngrams(lanes, self._history, table, self._longest)
         else:

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.executor.runner import Runner
+from llmctl.runtime.kernels import drafts as kernels
 from tests.hybrid_models import tiny_hybrid
 from tests.mtp_models import tiny_with_mtp
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
@@ -77,6 +78,23 @@ def test_a_model_that_drafts_for_itself_is_always_right(runtime, started, llama,
         assert bool(executor.executor.scheduler.num_preemptions) == (runtime is TIGHT)
     assert all(verified == accepted for verified, accepted in verdicts)
     assert sum(accepted for _, accepted in verdicts) > 0.6 * 2 * 40 * len(PROMPTS)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the kernels")
+@pytest.mark.parametrize("kind", ["DraftTarget", "MTP"])
+def test_the_kernels_do_what_their_references_do(kind, llama, tmp_path, monkeypatch):
+    """In Triton's interpreter, with a model that keeps its drafts and with one that replays them."""
+    monkeypatch.setattr("llmctl.runtime.executor.late_words.write_runs_reference", kernels.write_runs)
+    monkeypatch.setattr("llmctl.runtime.executor.drafter.accept_reference", kernels.accept)
+    keys = {"speculative_model_dir": str(llama)} if kind == "DraftTarget" else {}
+    tiny_with_mtp(tmp_path, **VOCAB)
+    folder, found = llama if keys else tmp_path, []
+    for config in (None, {"decoding_type": kind, "adapt_draft_len": False, **keys}):
+        executor = start(folder, dtype="float32", build=BUILD, runtime={"speculative_config": config})
+        requests = generate(executor, PROMPTS[1:3], max_tokens=24, temperature=3, seed=0)
+        found.append(tokens_of(requests))
+    assert found[0] == found[1]
+    assert max(map(steps_of, requests)) < 18
 
 
 def test_accepted_drafts_are_not_computed_again(started, llama):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llmctl.runtime.executor.drafters.ngram import draft_reference
-from llmctl.runtime.kernels.ngram import draft_ngrams
+from llmctl.runtime.kernels.drafts import draft_ngrams
 from llmctl.runtime.scheduler.drafting import DRAWN, lane_width
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
