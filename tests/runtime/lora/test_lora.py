@@ -53,9 +53,10 @@ def test_an_adapter_for_the_original_model_suits_one_that_awq_has_smoothed(tiny_
             tensors[name] = tensors[name] * factors
         elif name.split(".")[-2] in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"):
             tensors[name] = tensors[name] / factors
-    for layer in range(2):  # Down's smoothing goes into up's weights, as there are no scales to carry it.
+    for layer in range(2):  # Down's smoothing goes into up's weights, as no scales are applied here.
         mlp, smoothing = f"model.layers.{layer}.mlp", torch.linspace(0.2, 5, 96)
         tensors[f"{mlp}.up_proj.weight"] *= smoothing[:, None]
+        tensors[f"{mlp}.up_proj.weight_scale"] = torch.ones(96, 1)  # Without one, it counts as excluded.
         tensors[f"{mlp}.down_proj.weight"] = tensors[f"{mlp}.down_proj.weight"] / smoothing
         tensors[f"{mlp}.down_proj.pre_quant_scale"] = smoothing
     save_file(tensors, tmp_path / "smoothed")
