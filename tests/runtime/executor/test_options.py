@@ -71,28 +71,28 @@ def test_the_tokens_are_the_same_under_every_option(name, model, prompts, expect
 
 @pytest.mark.parametrize("speculation", [None, LOOKAHEAD, NGRAM])
 def test_sampled_continuations_follow_the_models_distribution(speculation, tmp_path):
-    """The last three of five tokens, from a vocabulary of four, are drawn under speculation."""
+    """The last three tokens, from a vocabulary of four. The device first drafts after the second."""
+    count = 5 if speculation == NGRAM else 3
     folder, prompt = (
         save_tiny_model(tmp_path, vocab_size=4, eos_token_id=None, initializer_range=0.05),
         [0, 1, 2, 3, 0, 2, 1],
     )
-    paths = torch.cartesian_prod(*[torch.arange(4)] * 5)
+    paths = torch.cartesian_prod(*[torch.arange(4)] * count)
     with torch.no_grad():
         logits = reference_model(folder)(
             torch.cat([torch.tensor(prompt).expand(len(paths), -1), paths], dim=1)
         ).logits
-    chances = (
-        logits[:, -6:-1].double().softmax(2).gather(2, paths[:, :, None]).prod(1).view(-1, 64).sum(0).numpy()
-    )
+    steps = logits[:, -count - 1 : -1].double().softmax(2).gather(2, paths[:, :, None])
+    chances = steps.prod(1).view(-1, 64).sum(0).numpy()
     executor = start(
         folder, device=CPU, build={"max_batch_size": 24}, runtime={"speculative_config": speculation}
     )
-    (request,) = generate(executor, [prompt], max_tokens=5, temperature=1, seed=0, n=1500)
+    (request,) = generate(executor, [prompt], max_tokens=count, temperature=1, seed=0, n=1500)
     counts = np.bincount(
-        [np.dot(output.token_ids[2:], [16, 4, 1]) for output in request.outputs], minlength=64
+        [np.dot(output.token_ids[-3:], [16, 4, 1]) for output in request.outputs], minlength=64
     )
     assert chisquare(counts, chances * 1500).pvalue > 1e-3
-    assert any(len(set(output.token_times)) < 5 for output in request.outputs) == bool(speculation)
+    assert any(len(set(output.token_times)) < count for output in request.outputs) == bool(speculation)
 
 
 @pytest.mark.parametrize("runtime", ["default", "preemption", "lookahead"])

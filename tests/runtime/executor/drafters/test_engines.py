@@ -15,7 +15,6 @@ from tests.engine_cases import recipe_for
 from tests.lora_cases import generate_with, save_adapter
 from tests.mtp_models import tiny_with_mtp
 from tests.runtime.helpers import generate, random_prompts, start, tokens_of
-from tests.tiny_models import save_tiny_model
 
 PROMPTS, MTP = random_prompts([30, 3]), {"decoding_type": "MTP", "max_draft_len": 2, "adapt_draft_len": False}
 
@@ -89,11 +88,12 @@ def test_an_engine_can_be_the_draft_model(tiny_llama, tmp_path):
     assert len(set(output.token_times)) < 15
 
 
-def test_mtp_takes_the_torch_back_end(tmp_path):
-    model = save_tiny_model(tmp_path / "model", num_hidden_layers=1)
-    engine = build_engine(recipe_for(model, {"targets": ["sm89"]}), model, tmp_path / "engine")
+def test_mtp_takes_the_torch_back_end(hybrid, tmp_path, monkeypatch):
+    built = build_engine(recipe_for(hybrid, {}, backend="torch"), hybrid, tmp_path / "engine")
+    monkeypatch.setattr("llmctl.runtime.artifact.choice.obstacle", lambda *_: None)  # As if it had plans.
     gpu, keys = Gpu("RTX 4090", "sm89", 2**34, "13.0"), {"runtime.speculative_config": MTP}
-    assert engine.choose_backend(engine.recipe, gpu).backend == "tensorrt"
-    assert engine.choose_backend(load_recipe(engine.recipe, values=keys), gpu).backend == "torch"
+    recipe = load_recipe(built.recipe, values={"backend": "auto"})
+    assert built.choose_backend(recipe, gpu).backend == "tensorrt"
+    assert built.choose_backend(load_recipe(recipe, values=keys), gpu).backend == "torch"
     with pytest.raises(InputError, match="MTP speculation reads hidden states"):
-        engine.choose_backend(load_recipe(engine.recipe, values=keys | {"backend": "tensorrt"}), gpu)
+        built.choose_backend(load_recipe(recipe, values=keys | {"backend": "tensorrt"}), gpu)
