@@ -38,6 +38,7 @@ BATCH, PROMPT, LENGTH, REPEATS = 64, 128, 200, 3
 VOCAB, NUM_SPECIAL = 128_256, 256
 PIECE = r"[^\r\nA-Za-z0-9]?[A-Za-z]+|[0-9]{1,3}| ?[^\sA-Za-z0-9]+[\r\n]*|\s*[\r\n]+|\s+"
 STRINGS: dict[str, dict[str, Any]] = {"free strings": {}, "bounded strings": {"maxLength": 60}}
+CLOSING = ", closing"
 
 
 def stand_in_tokenizer() -> Tokenizer:
@@ -112,13 +113,18 @@ def host_cost(tokenizer: Tokenizer) -> None:
 
 
 def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int) -> None:
-    """Random weights seldom close a free string, so it is the bounded ones that go through the schema."""
+    """Random weights seldom close a string, and run a bounded one up to its limit, where masks cost most.
+
+    So each case also runs with a bias for the quote, which ends a string after about six tokens.
+    """
     from llmctl.api import pipeline
 
     recipe = load_recipe(recipe_name, values={"runtime.max_batch_size": batch, "runtime.max_seq_len": 512})
     client, seeds = pipeline.engine_for(recipe).start(recipe, tokenizer=tokenizer), itertools.count()
     client.executor.guidance.prepare()
     gc.freeze()  # As the server does.
+
+    closing = {tokenizer.encode('"', add_special_tokens=False)[0]: 10.0}
 
     def timed(name: str, string: dict[str, Any] | None, first: int = 0, length: int = LENGTH) -> float:
         """Tokens a second, from the first submission to the last token. `first` numbers the schemas."""
@@ -132,6 +138,7 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int) -> None:
                 seed=seed * batch + n,
                 guided_decoding=form,
                 ignore_eos=not form,
+                logit_bias=closing if name.endswith(CLOSING) else None,
             )
             for n, form in enumerate(forms)
         ]
@@ -150,6 +157,7 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int) -> None:
         return count / seconds
 
     cases = {"no schema": None, **STRINGS}
+    cases |= {f"{name}{CLOSING}": string for name, string in cases.items()}
     for name, string in cases.items():
         timed(f"warm-up, {name}", string, length=20)
     rounds = [{name: timed(name, string) for name, string in cases.items()} for _ in range(REPEATS)]
@@ -157,7 +165,8 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int) -> None:
     for name, string in STRINGS.items():
         rates[f"{name}, to compile"] = timed(f"{name}, to compile", string, first=batch)
     for name, rate in rates.items():
-        print(f"{name:32} {rate:7,.0f} tokens/s, {rate / rates['no schema'] - 1:+.1%}", flush=True)
+        plain = rates["no schema" + CLOSING * name.endswith(CLOSING)]
+        print(f"{name:32} {rate:7,.0f} tokens/s, {rate / plain - 1:+.1%}", flush=True)
     client.close()
 
 
