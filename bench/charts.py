@@ -65,9 +65,8 @@ class Chart:
         limits: tuple[float | None, float | None] = (None, None),
         from_zero: bool = True,
     ) -> "Chart":
-        """`from_zero` is for the vertical axis. The other always is."""
         points = [point for line in lines.values() for point in line]
-        x = Axis.over(x_name, [point.x for point in points], limits[0], (_LEFT, _RIGHT), True)
+        x = Axis.over(x_name, [point.x for point in points], limits[0], (_LEFT, _RIGHT), from_zero)
         y = Axis.over(y_name, [point.y for point in points], limits[1], (_BOTTOM, _TOP), from_zero)
         return cls(title, x, y, lines)
 

@@ -45,6 +45,7 @@ tr:is(.misses, .failed) td:last-child { color: var(--alarm); }
 figure { margin: 1rem 0 .5rem; }
 figcaption { font-weight: 600; }
 svg text { font-size: 12px; fill: currentColor; }
+.tag { text-anchor: middle; stroke: Canvas; stroke-width: 2px; paint-order: stroke; }
 .legend { display: flex; flex-wrap: wrap; gap: 0 1rem; font-size: 13px; overflow-wrap: anywhere; }
 .limit { stroke: var(--alarm); stroke-dasharray: 5 4; }
 .faint { opacity: .7; font-size: 13px; }
@@ -111,10 +112,11 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; }
 {% if chart.joined %}
 <text x="{{ left - 6 }}" y="{{ top + shift }}" text-anchor="end" style="fill: {{ colour }}">
 {{ point.text }}{{ ' best' if point.best }}</text>
-{% else %}
-<text x="{{ left }}" y="{{ top - 10 }}" text-anchor="middle">{{ 'best' if point.best else point.text }}</text>
 {% endif %}
 {% endfor %}
+{% endfor %}
+{% for point in chart.lines.values() | sum(start=[]) if not chart.joined and (point.best or point.text) %}
+<text class="tag" x="{{ x.at(point.x) }}" y="{{ y.at(point.y) - 10 }}">{{ point.text or 'best' }}</text>
 {% endfor %}
 </svg>
 <div class="legend">

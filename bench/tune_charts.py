@@ -84,7 +84,7 @@ def _scatter(
         metric,
         lines,
         limits=(limits.get(SPEED), limits.get(metric)),
-        from_zero=metric.startswith(LATENCIES),
+        from_zero=False,
     )
     return replace(chart, joined=False, note="hollow: misses a limit")
 
@@ -101,4 +101,4 @@ def _layers(report: Report, precision: Report) -> Chart:
     chart = Chart.of(
         cell_text(f"What each layer costs in {precision['name']}"), "layer", "KL divergence", {"": points}
     )
-    return replace(chart, joined=False, note="filled: kept in 16 bits")
+    return replace(chart, joined=False, note="filled: kept in 16 bits" if kept else "")
