@@ -11,6 +11,8 @@ from llmctl.bench.cells import figure
 MOST_NAMED = 6
 QUEUEING = 1.5
 """A concurrency of so many times the largest batch means that requests mostly wait."""
+LOUD = 0.1
+"""A relative standard deviation of one run at which the machine, more than the setting, decides a trial."""
 
 
 def reasons(search: Search, shown: Trial, ties: list[Trial], *, won: bool) -> dict[str, str]:
@@ -18,6 +20,8 @@ def reasons(search: Search, shown: Trial, ties: list[Trial], *, won: bool) -> di
     found = dict(_of_a_winner(search, shown, ties) if won else _of_the_nearest(search, shown))
     if search.out_of_time:
         found["Budget"] = "It ran out with settings still worth a trial, so a larger one may find better."
+    if (noise := search.record.noise("duration_s") or 0) > LOUD:
+        found["Noise"] = f"Runs of one setting vary by {noise:.0%}; tune again when nothing else is running."
     return found
 
 
@@ -62,7 +66,8 @@ def _of_a_winner(search: Search, winner: Trial, ties: list[Trial]) -> Iterator[t
     if ties:
         named = ", ".join(_number(search, trial) for trial in ties[:MOST_NAMED])
         named += f" and {len(ties) - MOST_NAMED} more" * (len(ties) > MOST_NAMED)
-        yield "Ties", f"Within the noise of {math.expm1(record.tie(goal)):.1%}: trial {named}."
+        plural = "s" * (len(ties) > 1)
+        yield "Ties", f"Within the noise of {math.expm1(record.tie(goal)):.1%}: trial{plural} {named}."
     load = winner.setting.get(keys.CONCURRENCY) or 0
     if beyond := [trial for trial, lead in leads.items() if lead > 0 and trial not in passing]:
         rival = min(beyond, key=lambda trial: record.miss(trial, goal))

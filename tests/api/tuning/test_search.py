@@ -121,9 +121,18 @@ def test_differences_within_the_noise_are_ties(output):
     best, ties = report["best"], [trial for trial in report["trials"] if trial["status"] == "tie"]
     assert 0.01 < report["noise"] < 0.1
     assert ties
+    assert "Noise" not in report["why"]
     assert all(
         each["output_tokens_per_s"] > best["output_tokens_per_s"] * (1 - report["tie"]) for each in ties
     )
+
+
+def test_it_says_when_the_machine_s_speed_changed_under_it(output):
+    def busy_later(recipe, workload, metrics):
+        metrics["duration_s"] *= 2 if workload.config.seed else 1
+
+    report = run_tune(output, ModelLab(change=busy_later), SHORT, overrides=["build.max_batch_size=2"])
+    assert "vary by 35%" in report["why"]["Noise"]  # The deviation of log(1, 2, 2, 2).
 
 
 def test_if_nothing_meets_the_limits_it_shows_the_nearest_and_writes_no_recipe(output):
