@@ -158,7 +158,8 @@ def linear_tiles(count: int, weight: torch.Tensor, gated: bool) -> LinearTiles |
     if not _is_regular(weight):
         return None
     narrow, wide, fused = next(tiles for rows, tiles in LINEAR_TIERS.items() if count <= rows)
-    return fused if gated else narrow if len(weight) <= 4096 else wide
+    tiles = fused if gated else narrow if len(weight) <= 4096 else wide
+    return tiles and tiles._replace(step=math.gcd(tiles.step, weight.shape[1]))
 
 
 def adapted_tiles(count: int, weight: torch.Tensor, widths: list[int], gated: bool) -> AdaptedTiles | None:
@@ -173,7 +174,7 @@ def adapted_tiles(count: int, weight: torch.Tensor, widths: list[int], gated: bo
 def _is_regular(weight: torch.Tensor) -> bool:
     """Our kernels take large, regular FP8 matrices on Hopper."""
     width, depth = weight.shape
-    regular = width % 256 == 0 and depth % 512 == 0 and depth >= 2048
+    regular = width % 256 == 0 and depth % 256 == 0 and depth >= 2048
     return regular and weight.dtype == FP8 and is_hopper(weight.device)
 
 

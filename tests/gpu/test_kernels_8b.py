@@ -17,6 +17,7 @@ from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import Fp8Linear
+from tests.fp8_cases import each_kind, errors_of
 from tests.kernel_cases import (
     attention_case,
     poisoned_output,
@@ -69,6 +70,13 @@ def test_products(rows, shape):
         )
     else:  # Fast accumulation keeps fewer bits than float32.
         assert relative_error(ours.linear(x, linear), plain.linear(x, linear)) < 1e-2
+
+
+@each_kind
+@pytest.mark.parametrize("rows", [1, 33, 256, 300])
+@pytest.mark.parametrize("shape", [(4608, 3584), (4096, 5376)], ids=["Qwen2.5-7B", "Gemma-3-27B"])
+def test_epilogues(kind, rows, shape):
+    assert max(errors_of(kind, rows, shape, BF16, GPU)) < 1e-2
 
 
 @pytest.mark.parametrize("scale", [None, 0.02])

@@ -1,12 +1,14 @@
 """FP8 GEMMs on a GPU: our kernels at the shapes where they are faster, and cuBLASLt elsewhere."""
 
 from functools import cache
+from typing import TypeVar
 
 import torch
 
 from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.common import is_hopper
 from llmctl.runtime.kernels.gemms.base import GpuGemm
+from llmctl.runtime.kernels.linear import Epilogue
 from llmctl.runtime.kernels.linear import linear as our_linear
 from llmctl.runtime.kernels.lora import Gate
 from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
@@ -15,17 +17,43 @@ from llmctl.runtime.kernels.token_scales import quantize_tokens
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import ChannelLinear, Fp8Linear
 
+Weights = TypeVar("Weights", bound=Fp8Linear)
+ROOMY_ROWS = 64
+"""The gated tiles for more rows have no shared memory to spare for scales, a bias or a 16-bit result."""
 
-class Fp8Gemm(GpuGemm[Fp8Linear]):
+
+class _FusedGemm(GpuGemm[Weights]):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
         self._scalar = cache(lambda value: torch.tensor(value, dtype=torch.float32, device=device))
 
+    def gated(self, x: torch.Tensor, gate_up: Weights, scale: float | None) -> torch.Tensor | None:
+        gate_gain, up_gain = gate_up.gains
+        return self._ours(x, gate_up, (gate_gain, up_gain / (scale or 1)), FP8 if scale else self.dtype)
+
+    def _ours(
+        self, x: torch.Tensor, linear: Weights, gains: tuple[float, ...], dtype: torch.dtype
+    ) -> torch.Tensor | None:
+        """Our kernels give no float32 result."""
+        gated = len(gains) == 2
+        tiles, rows = tuning.linear_tiles(len(x), linear.weight, gated), None
+        columns = linear.scales if isinstance(linear, ChannelLinear) else None
+        is_plain = columns is None and linear.bias is None and dtype == FP8
+        if not tiles or self.dtype == torch.float32 or (gated and len(x) > ROOMY_ROWS and not is_plain):
+            return None
+        if not linear.input_scale:
+            x, rows = quantize_tokens(x)
+        epilogue = Epilogue(rows, columns, linear.bias, None if linear.bias is None else 1 / linear.scale)
+        scales = tuple(linear.scale * gain for gain in gains)
+        return our_linear(x, linear.weight, scales, dtype, tiles, epilogue, linear.gelu)
+
+
+class Fp8Gemm(_FusedGemm[Fp8Linear]):
     def plain(self, x: torch.Tensor, linear: Fp8Linear) -> torch.Tensor:
         if not _suits_cublas(linear):
             return super().plain(x, linear)
-        if self._suits_our_kernels(linear) and (tiles := tuning.linear_tiles(len(x), linear.weight, False)):
-            return our_linear(x, linear.weight, (linear.scale,), self.dtype, tiles)
+        if (ours := self._ours(x, linear, (1.0,), self.dtype)) is not None:
+            return ours
         scales = self._scalar(linear.input_scale), self._scalar(linear.weight_scale)
         fused_bias = linear.bias if self.dtype != torch.float32 else None  # cuBLASLt has no float32 bias.
         out = torch._scaled_mm(
@@ -33,36 +61,21 @@ class Fp8Gemm(GpuGemm[Fp8Linear]):
         )
         return out if linear.bias is None or fused_bias is not None else out + linear.bias
 
-    def gated(self, x: torch.Tensor, gate_up: Fp8Linear, scale: float | None) -> torch.Tensor | None:
-        if not scale or gate_up.gelu or not self._suits_our_kernels(gate_up):
-            return None
-        if not (tiles := tuning.linear_tiles(len(x), gate_up.weight, True)):
-            return None
-        gate_gain, up_gain = gate_up.gains
-        scales = gate_up.scale * gate_gain, gate_up.scale * up_gain / scale
-        return our_linear(x, gate_up.weight, scales, FP8, tiles)
-
     def adapted(
         self, linear: Fp8Linear, op: LoraParams, step: LoraState, dtype: torch.dtype, gate: Gate | None
     ) -> torch.Tensor | None:
         tiles = tuning.adapted_tiles(len(step.source), linear.weight, op.widths(linear.width), bool(gate))
-        if not tiles or not self._suits_our_kernels(linear):
+        if not tiles or linear.bias is not None or self.dtype == torch.float32:
             return None
         return lora_linear(op, linear.weight, linear.scale, step, dtype, tiles, gate)
 
-    def _suits_our_kernels(self, linear: Fp8Linear) -> bool:
-        """They add no bias, and give no float32 result."""
-        return linear.bias is None and self.dtype != torch.float32
 
-
-class ChannelGemm(GpuGemm[ChannelLinear]):
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(dtype, device)
-        self._one = cache(lambda: torch.tensor(1.0, dtype=torch.float32, device=device))
-
+class ChannelGemm(_FusedGemm[ChannelLinear]):
     def plain(self, x: torch.Tensor, linear: ChannelLinear) -> torch.Tensor:
         if not _suits_cublas(linear):
             return super().plain(x, linear)
+        if (ours := self._ours(x, linear, (1.0,), self.dtype)) is not None:
+            return ours
         if linear.input_scale:
             scales = x.new_full((len(x), 1), linear.input_scale, dtype=torch.float32)
         else:
@@ -71,7 +84,9 @@ class ChannelGemm(GpuGemm[ChannelLinear]):
             return torch._scaled_mm(
                 x, linear.weight.T, scales, linear.scales[None], linear.bias, out_dtype=self.dtype
             )
-        y = torch._scaled_mm(x, linear.weight.T, self._one(), self._one(), out_dtype=torch.float32)
+        y = torch._scaled_mm(
+            x, linear.weight.T, self._scalar(1.0), self._scalar(1.0), out_dtype=torch.float32
+        )
         y.mul_(scales).mul_(linear.scales)
         return (y if linear.bias is None else y.add_(linear.bias)).to(self.dtype)
 
