@@ -15,6 +15,7 @@ from llmctl.runtime.checkpoint.weight_sizes import weight_bytes
 from llmctl.runtime.lora.layout import row_length
 from llmctl.runtime.scheduler.cache_groups import group_layers
 from llmctl.runtime.scheduler.memory_plan import Footprint, Headroom, MemoryPlan, activation_values
+from llmctl.runtime.scheduler.speculation_checks import check_speculation, open_draft_model
 
 CONTEXT_BYTES = 2**29
 """CUDA's context and its libraries."""
@@ -61,13 +62,31 @@ class Sizing:
     def footprint(self) -> Footprint:
         item, layers = self.precision.plain_bytes, self.rank.config.layers
         adaptable = (gemm for layer in layers for gemm in layer.gemms.values() if gemm.adaptable)
+        draft_weights, draft_token = self._drafter()
         return Footprint(
-            weight_bytes(self.rank, item, on_gpu=self.card.is_gpu),
+            weight_bytes(self.rank, item, on_gpu=self.card.is_gpu) + draft_weights,
             item,
             self.precision.kv_bytes,
             sum(map(row_length, layers)) * item,
             sum(len(gemm.widths) for gemm in adaptable),
+            draft_token,
         )
+
+    def _drafter(self) -> tuple[int, int]:
+        """The bytes of a draft model's or an MTP head's weights, and those of its keys and values a token."""
+        options, item = self.recipe.runtime, self.precision.plain_bytes
+        check_speculation(self.whole.config, options, self.limits.max_seq_len)
+        drafts, in_fp8 = options.speculative_config, options.kv_cache_config.dtype == "fp8"
+        if drafts and drafts.speculative_model_dir:
+            own = open_draft_model(drafts.speculative_model_dir, None)
+            config, weights = own.config, weight_bytes(own, item, on_gpu=self.card.is_gpu)
+            in_fp8 |= own.kv_cache == "fp8"
+        elif drafts and drafts.decoding_type == "MTP":  # Most checkpoints leave it unquantized.
+            config = self.rank.config.mtp_head()
+            weights = (config.block_parameters + 2 * config.hidden_size**2) * item
+        else:
+            return 0, 0
+        return weights, config.sequence_bytes(1, 1 if in_fp8 else item)
 
     def headroom(self, limits: Limits) -> Headroom:
         """A start on a GPU measures its activations, which this can only estimate."""

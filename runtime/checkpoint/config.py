@@ -1,7 +1,7 @@
 """A model's shape, read from its folder without importing torch or transformers."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,12 @@ from llmctl.runtime.checkpoint.rope import context_length
 from llmctl.runtime.host.files import read_json
 
 MOST_LAYERS = 4096
+MTP_PREFIXES = (
+    ("mtp.layers.0.", "model.layers.0."),
+    ("mtp.norm.", "model.norm."),
+    ("mtp.", "mtp."),
+    ("", None),
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,11 @@ class ModelConfig:
             if stored.startswith(prefix):
                 return None if replacement is None else replacement + stored.removeprefix(prefix)
         return stored
+
+    def mtp_head(self) -> "ModelConfig":
+        """The multi-token prediction head. Its one layer is like this model's attention layers."""
+        layer = next(each for each in self.layers if isinstance(each.mixer.cache, PagedKV))
+        return replace(self, layers=(layer,), prefixes=MTP_PREFIXES)
 
     @property
     def num_layers(self) -> int:

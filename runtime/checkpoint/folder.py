@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
-from llmctl.runtime.checkpoint.cache_specs import PagedKV
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.formats.base import Storage
-from llmctl.runtime.checkpoint.inventory import EMBEDDING, FINAL_NORM, HEAD, missing_kv_scales, unread_tensor
+from llmctl.runtime.checkpoint.inventory import EMBEDDING, HEAD, missing_kv_scales, unread_tensor
 from llmctl.runtime.checkpoint.keys import warn_once
 from llmctl.runtime.checkpoint.quant_config import declared_formats
 from llmctl.runtime.checkpoint.shard import Shard
@@ -26,12 +25,6 @@ from llmctl.runtime.host.files import read_json
 
 RANDOM_WEIGHTS = "random_weights.json"
 """Holds `{"seed": N}` in a checkpoint whose weights are drawn at load time."""
-MTP_NAMES = (
-    ("mtp.layers.0.", "model.layers.0."),
-    ("mtp.norm.", f"{FINAL_NORM}."),
-    ("mtp.", "mtp."),
-    ("", None),
-)
 
 
 class Part(NamedTuple):
@@ -117,17 +110,11 @@ class Checkpoint:
         return [self.for_rank(rank, size) for rank in range(size)] if size > 1 else [self]
 
     def mtp_head(self) -> "Checkpoint":
-        """The multi-token prediction head, as a model whose one layer is like this one's attention layers."""
-        layer = next(each for each in self.whole_config.layers if isinstance(each.mixer.cache, PagedKV))
-        config = replace(self.whole_config, layers=(layer,), prefixes=MTP_NAMES)
+        """The multi-token prediction head, as a model of its own."""
+        config = self.whole_config.mtp_head()
         storage = declared_formats(self.folder, random=self.random_seed is not None)[0]
         storage = storage and storage.renamed(config.own_name)
         head = replace(self, config=config, kv_cache="none", plugins=(), shard=None, storage=storage)
-        if self.random_seed is None and "mtp.fc.weight" not in head.tensors():
-            raise InputError(
-                f"{self.folder} has no mtp.* tensors, which transformers drops when it saves a model; "
-                "use the published checkpoint, or another decoding_type than MTP"
-            )
         return head.for_rank(self.shard.rank, self.shard.size) if self.shard else head
 
     def share(self, own: int, whole: int) -> slice:

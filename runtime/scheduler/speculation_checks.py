@@ -37,16 +37,28 @@ def check_speculation(config: ModelConfig, options: RuntimeConfig, max_seq_len: 
         )
 
 
-def open_draft_model(name: str, target: Checkpoint) -> Checkpoint:
-    """By its hub name, its folder, or that of its engine."""
+def open_mtp_head(model: Checkpoint) -> Checkpoint:
+    head = model.mtp_head()
+    if model.random_seed is None and "mtp.fc.weight" not in head.tensors():
+        raise InputError(
+            f"{model.folder} has no mtp.* tensors, which transformers drops when it saves a model; "
+            "use the published checkpoint, or another decoding_type than MTP"
+        )
+    return head
+
+
+def open_draft_model(name: str, target: Checkpoint | None) -> Checkpoint:
+    """By its hub name, its folder, or that of its engine. Without a `target`, only its config is fetched."""
     key, in_engine = f"{KEY}.speculative_model_dir", Path(name).expanduser() / "checkpoint"
     try:
-        draft = Checkpoint.open(fetch_model(str(in_engine) if in_engine.is_dir() else name))
+        draft = Checkpoint.open(
+            fetch_model(str(in_engine) if in_engine.is_dir() else name, weights=bool(target))
+        )
     except InputError as error:
         raise InputError(f"{key}: {error}") from error
     if not all(isinstance(spec, PagedKV) for spec in draft.config.cache_specs):
         raise InputError(f"{key}: {name} has recurrent layers, which can't take back a draft; name another")
-    own, wanted = (load_tokenizer(each.folder) for each in (draft, target))
+    own, wanted = (load_tokenizer(each.folder) for each in (draft, target)) if target else (None, None)
     if own and wanted:
         tokens = range(min(own.size, wanted.size))
         if (token := next((each for each in tokens if own.piece(each) != wanted.piece(each)), -1)) >= 0:

@@ -20,6 +20,7 @@ from llmctl.runtime.models.weights import WeightReader
 from tests.expert_models import tiny_experts, tiny_fp8, tiny_mxfp4
 from tests.format_cases import tiny_awq, tiny_compressed
 from tests.hybrid_models import tiny_hybrid, tiny_hybrid_in_blocks
+from tests.mtp_models import tiny_with_mtp
 from tests.tiny_models import save_tiny_model
 
 LLAMA_8B = "llama-3.1-8b-fp8-random.yaml"
@@ -149,3 +150,19 @@ def test_the_command(flags, status, said):
 def test_it_imports_no_torch():
     code = f"import sys, llmctl; llmctl.plan(recipe={LLAMA_8B!r}); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("kind", ["MTP", "DraftTarget"])
+def test_a_drafter_is_counted_as_a_start_counts_it(kind, tiny_llama, tmp_path):
+    tiny_with_mtp(tmp_path, moe=True)
+    keys = [*SMALL, "dtype=float32", f"runtime.speculative_config.decoding_type={kind}"]
+    keys += [f"runtime.speculative_config.speculative_model_dir={tiny_llama}"] * (kind == "DraftTarget")
+    plain, planned = (llmctl.plan(tmp_path, gpu="h100", overrides=each) for each in (keys[:4], keys))
+    recipe = llmctl.load_recipe(values={"model": tmp_path}, overrides=keys)
+    started = start_executor(Checkpoint.open(tmp_path), recipe, device=torch.device("cpu")).memory_plan
+    assert plain["cache_bytes"] < planned["cache_bytes"] == started.cache_bytes
+    assert (
+        plain["weights_bytes"] * 1.1
+        < planned["weights_bytes"]
+        == pytest.approx(started.weight_bytes, rel=0.02)
+    )

@@ -8,7 +8,7 @@ import torch
 
 from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.runtime.backends.base import Backend
-from llmctl.runtime.checkpoint.cache_specs import PagedKV, sees_everything
+from llmctl.runtime.checkpoint.cache_specs import sees_everything
 from llmctl.runtime.checkpoint.folder import Checkpoint
 from llmctl.runtime.executor.cache_tensors import cache_dtype, cache_groups
 from llmctl.runtime.executor.drafter import Accepted, Drafter
@@ -42,10 +42,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, main: Runner, setup: Setup, backend: Backend) -> None:
         self._runner, self.weight_bytes = main.for_drafts(setup, backend), backend.weight_bytes
-        specs, item_bytes = setup.checkpoint.config.cache_specs, cache_dtype(setup).itemsize
-        self.token_bytes = sum(
-            each.bytes_per_token(item_bytes) for each in specs if isinstance(each, PagedKV)
-        )
+        self.token_bytes = setup.checkpoint.config.sequence_bytes(1, cache_dtype(setup).itemsize)
         self._group = [sees_everything(spec) for spec in cache_groups(main.setup)].index(True)
         self._num_groups = len(cache_groups(setup))
 

@@ -16,6 +16,7 @@ from llmctl.runtime.executor.drafters.model_drafter import ModelDrafter, setup_f
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.scheduler.drafting import ACCEPTED
 from llmctl.runtime.scheduler.sample_plan import Proposal
+from llmctl.runtime.scheduler.speculation_checks import open_mtp_head
 from llmctl.runtime.scheduler.step import Step
 
 
@@ -26,7 +27,7 @@ class MtpDrafter(ModelDrafter):
     """
 
     def __init__(self, main: Runner, backend: TorchBackend) -> None:
-        setup = setup_for(main.setup.checkpoint.mtp_head(), main.setup)
+        setup = setup_for(open_mtp_head(main.setup.checkpoint), main.setup)
         self._head = MtpBackend(setup, backend)
         super().__init__(main, setup, with_whole_vocabulary(self._head, setup))
         shape = main.setup.limits.max_num_tokens, setup.checkpoint.config.hidden_size
