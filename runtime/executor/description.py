@@ -55,10 +55,8 @@ class Describer:
             if not isinstance(spec, PagedKV):
                 states = tables[step.slots, 0]
                 chunks = np.column_stack([first_rows, rows, counts, states])[decodes:]
-                arrays[f"state_decodes.{group}"], arrays[f"state_chunks.{group}"] = (
-                    states[:decodes],
-                    chunks.ravel(),
-                )
+                arrays[f"state_decodes.{group}"] = states[:decodes]
+                arrays[f"state_chunks.{group}"] = chunks.ravel()
                 continue
             # The padding rows' table comes first.
             table_starts = starts[group] = 1 + group * len(entries) + sizes.cumsum() - sizes

@@ -26,7 +26,7 @@ class _WithAdapters(Generic[Value]):
             for index, layer in enumerate(config.layers)
             for key, offset in offsets(layer).items()
         }
-        self._plugins: dict[str, Lora] = {}
+        self._plugins: dict[tuple[str, bool], Lora] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
@@ -50,9 +50,9 @@ class _WithAdapters(Generic[Value]):
         return self._ops.adapted_gated_linear(x, gate_up, self._plugin(gate_up), scale)
 
     def _plugin(self, linear: Linear) -> Lora:
-        if linear.name not in self._plugins:
-            self._plugins[linear.name] = _plugin(linear, *self._targets[linear.name], self._sampled)
-        return self._plugins[linear.name]
+        if (key := (linear.name, self._sampled)) not in self._plugins:
+            self._plugins[key] = _plugin(linear, *self._targets[linear.name], self._sampled)
+        return self._plugins[key]
 
 
 def _plugin(linear: Linear, layer: int, offset: int, gemm: Gemm, sampled: bool) -> Lora:
