@@ -19,7 +19,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 test: install
-	$(VENV)/bin/pytest -m 'not gpu and not heavy' --numprocesses auto --maxprocesses 4
+	$(VENV)/bin/pytest -m 'not gpu and not heavy' --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-gpu: install
 	@$(VENV)/bin/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU")'
