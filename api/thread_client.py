@@ -29,6 +29,7 @@ class ThreadClient:
         self._handles: dict[int, RequestHandle] = {}
         self._lock = threading.RLock()  # Nothing is sent once `_closed` is set, so no request is stranded.
         self._closed: str | None = None
+        self._exit_status = ClosedError.exit_status
         self._thread = ExecutorThread(started.executor, self._receive, self._fail_all)
 
     def submit(
@@ -64,7 +65,9 @@ class ThreadClient:
 
     def _require_open(self) -> None:
         if self._closed:
-            raise ClosedError(self._closed)
+            error = ClosedError(self._closed)
+            error.exit_status = self._exit_status  # As for the requests that came before the failure.
+            raise error
 
     def _receive(self, update: "Update") -> None:
         changes = self._client.apply(update)
@@ -83,6 +86,7 @@ class ThreadClient:
 
     def _fail_all(self, error: BaseException) -> None:
         with self._lock:
+            self._exit_status = getattr(error, "exit_status", ClosedError.exit_status)
             self._closed = f"the executor has stopped: {error}"
         while self._handles:
             self._handles.popitem()[1].fail(error)

@@ -7,6 +7,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import llmctl
 from llmctl import LLM, BuildConfig, FailedOutput, InputError, KvCacheConfig, LlmctlError, SamplingParams
@@ -235,3 +236,15 @@ def test_what_is_not_supported_is_refused(llm, tiny_llama):
         llm.generate(["a", "b"], [SHORT])
     with pytest.raises(InputError, match="did you mean 'dtype'"):
         LLM(tiny_llama, dtyp="auto")
+
+
+def test_a_request_after_a_failure_has_the_failures_exit_status(tiny_llama, monkeypatch):
+    def run_out(*arguments):
+        raise torch.OutOfMemoryError
+
+    with LLM(tiny_llama) as llm:
+        monkeypatch.setattr("llmctl.runtime.executor.runner.Runner.forward", run_out)
+        for _ in range(2):
+            with pytest.raises(LlmctlError, match="ran out of memory") as raised:
+                llm.generate("Hello")
+            assert raised.value.exit_status == 2
