@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -11,10 +12,11 @@ from llmctl.runtime.checkpoint.weight_files import MTP_FILE
 
 def keep_mtp_head(original: Checkpoint, folder: Path) -> None:
     """It stays unquantized. A draft's errors cost only speed, and no calibration text reaches it."""
-    tensors = {}
-    for name, stored in original.tensors().items() if original.config.ships_mtp else ():
-        if name.startswith("mtp."):
-            with safe_open(stored.file, "pt") as file:
-                tensors[name] = file.get_tensor(stored.name)
+    stored = original.tensors() if original.config.ships_mtp else {}
+    head = {name: each for name, each in stored.items() if name.startswith("mtp.")}
+    tensors: dict[str, torch.Tensor] = {}
+    for path in {each.file for each in head.values()}:
+        with safe_open(path, "pt") as file:
+            tensors |= {name: file.get_tensor(each.name) for name, each in head.items() if each.file == path}
     if tensors:
         save_file(tensors, folder / MTP_FILE)

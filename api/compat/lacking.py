@@ -1,25 +1,23 @@
 """TensorRT-LLM's classes for speculation that llmctl lacks. Scripts import them all, and then use one."""
 
-from typing import Any, ClassVar
+from typing import Any
 
-from llmctl.api.compat.sections import LACKING_SPECULATION
+from llmctl.api.compat.sections import NO_TRAINED_HEADS
 from llmctl.recipes.errors import InputError
 
 
 class _Refused:
-    DECODING_TYPE: ClassVar[str]
-
     def __init__(self, **keys: Any) -> None:
-        raise InputError(f"{type(self).__name__} can't be used: {LACKING_SPECULATION[self.DECODING_TYPE]}")
+        raise InputError(f"{type(self).__name__} can't be used: {NO_TRAINED_HEADS}")
 
 
 class EagleDecodingConfig(_Refused):
-    DECODING_TYPE = "eagle"
+    pass
 
 
 class Eagle3DecodingConfig(_Refused):
-    DECODING_TYPE = "eagle3"
+    pass
 
 
 class MedusaDecodingConfig(_Refused):
-    DECODING_TYPE = "medusa"
+    pass

@@ -31,9 +31,9 @@ ANY_TARGET = note("an adapter may target every projection")
 CPU_LORAS = note("peft_cache_config.host_cache_size sizes the host's pool")
 NO_EXPERT_PARALLELISM = "llmctl has no expert parallelism; tensor_parallel_size splits each expert"
 NO_PROMPT_ADAPTERS = "llmctl has no prompt adapters, only LoRA"
+NO_TRAINED_HEADS = "llmctl has no speculation with separately trained heads; use NGram, DraftTarget or MTP"
 LACKING_SPECULATION = dict.fromkeys(
-    ("eagle", "eagle3", "medusa", "mlp_speculator", "pard", "dflash"),
-    "llmctl has no speculation with separately trained heads; use NGram, DraftTarget or MTP",
+    ("eagle", "eagle3", "medusa", "mlp_speculator", "pard", "dflash"), NO_TRAINED_HEADS
 )
 DECODING_TYPES = {
     **dict.fromkeys(("draft_target", "draft_model"), "DraftTarget"),

@@ -124,7 +124,7 @@ class MemoryPlan:
         blocks = within(max(budget // 2, budget - total(paged)), states)
         left = budget - total(blocks)
         blocks |= within(left, paged)
-        longest = {spec: limits.blocks_for(limits.max_seq_len) for spec in paged if not spec.window}
+        longest = {spec: limits.blocks_for(limits.max_seq_len) for spec in filter(sees_everything, paged)}
         steady = {
             spec: min(count, limits.max_batch_size * _held_blocks(spec, limits.max_seq_len, limits))
             for spec, count in paged.items()
