@@ -1,4 +1,4 @@
-"""Check and time the INT4 kernel's settings at the Llama-3.1-8B shapes, for runtime/kernels/tuning.py.
+"""Check and time the INT4 kernel's settings at the Llama-3.1-8B shapes, for runtime/kernels/tuning/.
 
     python -m tools.tune_int4 [SECONDS [ROWS ...]]
 
@@ -21,7 +21,7 @@ from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.kernels import int4
 from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.norm import add_norm
-from llmctl.runtime.kernels.tuning import Int4Tiles
+from llmctl.runtime.kernels.tuning.int4 import Int4Tiles
 from llmctl.runtime.weights.int4 import Int4Linear
 from tests.kernel_cases import relative_error
 

@@ -1,4 +1,4 @@
-"""Check and time kernel settings at the Llama-3.1-8B shapes, for runtime/kernels/tuning.py.
+"""Check and time kernel settings at the Llama-3.1-8B shapes, for runtime/kernels/tuning/.
 
     python -m tools.tune_kernels [decode prefill gemms overlap small]
 
@@ -25,7 +25,8 @@ from llmctl.runtime.kernels import attention
 from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.linear import linear
 from llmctl.runtime.kernels.norm import add_norm
-from llmctl.runtime.kernels.tuning import LINEAR_TIERS, DecodeTiles, LinearTiles, PrefillTiles, decode_tiles
+from llmctl.runtime.kernels.tuning.attention import DecodeTiles, PrefillTiles, decode_tiles
+from llmctl.runtime.kernels.tuning.linear import LINEAR_TIERS, LinearTiles
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8

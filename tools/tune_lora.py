@@ -1,4 +1,4 @@
-"""Check and time the settings of FP8 GEMMs with adapters, for runtime/kernels/tuning.py.
+"""Check and time the settings of FP8 GEMMs with adapters, for runtime/kernels/tuning/.
 
     python -m tools.tune_lora [ROWS ...]
 
@@ -20,7 +20,8 @@ from llmctl.runtime.kernels.lora import Gate
 from llmctl.runtime.kernels.lora_args import SPLIT_ROWS, LoraState
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.norm import add_norm
-from llmctl.runtime.kernels.tuning import FEW_ROWS, AdaptedTiles, LinearTiles, ShrinkTiles, adapted_tiles
+from llmctl.runtime.kernels.tuning.linear import LinearTiles
+from llmctl.runtime.kernels.tuning.lora import FEW_ROWS, AdaptedTiles, ShrinkTiles, adapted_tiles
 from llmctl.runtime.plugins.lora import Lora
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import Fp8Linear

@@ -150,7 +150,7 @@ def _span_limit(setup: Setup) -> int:
     specs = [spec for spec in cache_groups(setup) if isinstance(spec, PagedKV)]
     if setup.device.type != "cuda" or not specs:
         return 256  # Bounds the plain attention's mask.
-    from llmctl.runtime.kernels.tuning import prefill_tiles
+    from llmctl.runtime.kernels.tuning.attention import prefill_tiles
 
     return min(
         prefill_tiles(setup.device, setup.dtype, spec.head_dim).span(spec.num_heads // spec.num_kv_heads)

@@ -16,7 +16,8 @@ from llmctl.runtime.executor.graph_shapes import graph_shapes
 from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.executor.runner import Runner
-from llmctl.runtime.kernels.tuning import ADAPTED_TIERS, LINEAR_TIERS
+from llmctl.runtime.kernels.tuning.linear import LINEAR_TIERS
+from llmctl.runtime.kernels.tuning.lora import ADAPTED_TIERS
 from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.adapter_pages import StepAdapters

@@ -6,12 +6,18 @@ from typing import Any
 import torch
 from triton import next_power_of_2
 
-from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.attention_args import AttentionParams, AttentionState
 from llmctl.runtime.kernels.common import chained
 from llmctl.runtime.kernels.decode_attention import decode_attention_kernel, merge_attention_kernel
 from llmctl.runtime.kernels.prefill_attention import prefill_attention_kernel
 from llmctl.runtime.kernels.rope_cache import rope_cache_kernel
+from llmctl.runtime.kernels.tuning.attention import (
+    MAX_SPLITS,
+    DecodeTiles,
+    PrefillTiles,
+    decode_tiles,
+    prefill_tiles,
+)
 from llmctl.runtime.weights.fp8 import FP8
 
 
@@ -19,11 +25,9 @@ def paged_attention(op: AttentionParams, out: torch.Tensor, qkv: torch.Tensor, s
     qkv = rotate_and_cache(op, qkv, step)
     if len(step.decodes):
         programs, window = len(step.decodes) * op.num_kv_heads, int(step.window[0])
-        attend_decodes(
-            op, out, qkv, step, tuning.decode_tiles(qkv.device, qkv.dtype, programs, op.head_dim, window)
-        )
+        attend_decodes(op, out, qkv, step, decode_tiles(qkv.device, qkv.dtype, programs, op.head_dim, window))
     if len(step.spans):
-        attend_spans(op, out, qkv, step, tuning.prefill_tiles(qkv.device, qkv.dtype, op.head_dim))
+        attend_spans(op, out, qkv, step, prefill_tiles(qkv.device, qkv.dtype, op.head_dim))
 
 
 def rotate_and_cache(op: AttentionParams, x: torch.Tensor, step: AttentionState) -> torch.Tensor:
@@ -47,7 +51,7 @@ def attend_decodes(
     out: torch.Tensor,
     qkv: torch.Tensor,
     step: AttentionState,
-    tiles: tuning.DecodeTiles,
+    tiles: DecodeTiles,
 ) -> None:
     shape, count = _shape(op, step), len(step.decodes)
     score_scale, out_scale = _scales(op, step)
@@ -64,7 +68,7 @@ def attend_decodes(
     if splits > 1:
         merge_attention_kernel[(count * op.num_heads,)](
             out, qkv if op.gate_gain else None, step.workspace, splits, out_scale, op.gate_gain or None,
-            op.num_heads, op.num_kv_heads, op.head_dim, shape["DIMS"], tuning.MAX_SPLITS,
+            op.num_heads, op.num_kv_heads, op.head_dim, shape["DIMS"], MAX_SPLITS,
             **chained(qkv.device),
         )  # fmt: skip
 
@@ -74,7 +78,7 @@ def attend_spans(
     out: torch.Tensor,
     qkv: torch.Tensor,
     step: AttentionState,
-    tiles: tuning.PrefillTiles,
+    tiles: PrefillTiles,
 ) -> None:
     """No span may be longer than `tiles.span` allows."""
     shape = _shape(op, step)

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained
-from llmctl.runtime.kernels.tuning import Int4Tiles
+from llmctl.runtime.kernels.tuning.int4 import Int4Tiles
 from llmctl.runtime.kernels.widening import widen
 from llmctl.runtime.weights.int4 import Int4Linear
 from llmctl.runtime.weights.nvfp4 import Nvfp4Linear

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained, multiprocessors, narrow, new_rows
-from llmctl.runtime.kernels.tuning import LinearTiles
+from llmctl.runtime.kernels.tuning.linear import LinearTiles
 
 
 class Epilogue(NamedTuple):

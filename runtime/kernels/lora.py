@@ -9,7 +9,7 @@ import triton.language as tl
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow
 from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
-from llmctl.runtime.kernels.tuning import FEW_ROWS, ShrinkTiles, shrink_tiles
+from llmctl.runtime.kernels.tuning.lora import FEW_ROWS, ShrinkTiles, shrink_tiles
 
 
 class Gate(NamedTuple):

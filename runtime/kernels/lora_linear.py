@@ -10,7 +10,7 @@ from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_row
 from llmctl.runtime.kernels.linear import operands
 from llmctl.runtime.kernels.lora import Gate, add_term, columns_in_use, load_factors, shrink
 from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
-from llmctl.runtime.kernels.tuning import AdaptedTiles
+from llmctl.runtime.kernels.tuning.lora import AdaptedTiles
 
 
 @triton.jit(do_not_specialize=["count"])

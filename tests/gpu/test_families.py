@@ -16,7 +16,7 @@ from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.kernels.norm import add_norm
 from llmctl.runtime.kernels.soft_cap import soft_cap
-from llmctl.runtime.kernels.tuning import prefill_tiles
+from llmctl.runtime.kernels.tuning.attention import prefill_tiles
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.weights.experts import Encoding
 from llmctl.runtime.weights.fp8 import FP8, narrow

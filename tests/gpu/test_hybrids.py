@@ -11,7 +11,7 @@ from llmctl.recipes.loader import SHIPPED
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
 from llmctl.runtime.checkpoint.quant_config import QUANT_CONFIG
 from llmctl.runtime.kernels.quantize import quantize
-from llmctl.runtime.kernels.tuning import prefill_tiles
+from llmctl.runtime.kernels.tuning.attention import prefill_tiles
 from llmctl.runtime.plugins.gated_sum import GatedSum
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.weights.fp8 import FP8, narrow

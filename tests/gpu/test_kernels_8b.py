@@ -10,9 +10,9 @@ pytest.importorskip("triton")
 from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.executor.sampler import sample, sample_reference
-from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.norm import add_norm
+from llmctl.runtime.kernels.tuning.attention import prefill_tiles
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import FP8
@@ -44,7 +44,7 @@ def test_paged_attention(cache_dtype, output_scale, num_decodes):
     rng = random.Random(num_decodes)
     decodes = [rng.randint(1, 2500) for _ in range(num_decodes)]
     chunks = [(0, 777), (1000, 301), (64, 2), (0, 128)]
-    span = tuning.prefill_tiles(GPU, BF16, 128).rows // 4
+    span = prefill_tiles(GPU, BF16, 128).rows // 4
     qkv, state = attention_case(
         op, decodes, chunks, span=span, dtype=BF16, cache_dtype=cache_dtype, device=GPU
     )

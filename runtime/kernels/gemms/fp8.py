@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import torch
 
-from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.common import is_hopper
 from llmctl.runtime.kernels.gemms.base import GpuGemm
 from llmctl.runtime.kernels.linear import Epilogue
@@ -14,6 +13,8 @@ from llmctl.runtime.kernels.lora import Gate
 from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.token_scales import quantize_tokens
+from llmctl.runtime.kernels.tuning.linear import linear_tiles
+from llmctl.runtime.kernels.tuning.lora import adapted_tiles
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import ChannelLinear, Fp8Linear
 
@@ -36,7 +37,7 @@ class _FusedGemm(GpuGemm[Weights]):
     ) -> torch.Tensor | None:
         """Our kernels give no float32 result."""
         gated = len(gains) == 2
-        tiles, rows = tuning.linear_tiles(len(x), linear.weight, gated), None
+        tiles, rows = linear_tiles(len(x), linear.weight, gated), None
         columns = linear.scales if isinstance(linear, ChannelLinear) else None
         is_plain = columns is None and linear.bias is None and dtype == FP8
         if not tiles or self.dtype == torch.float32 or (gated and len(x) > ROOMY_ROWS and not is_plain):
@@ -64,7 +65,7 @@ class Fp8Gemm(_FusedGemm[Fp8Linear]):
     def adapted(
         self, linear: Fp8Linear, op: LoraParams, step: LoraState, dtype: torch.dtype, gate: Gate | None
     ) -> torch.Tensor | None:
-        tiles = tuning.adapted_tiles(len(step.source), linear.weight, op.widths(linear.width), bool(gate))
+        tiles = adapted_tiles(len(step.source), linear.weight, op.widths(linear.width), bool(gate))
         if not tiles or linear.bias is not None or self.dtype == torch.float32:
             return None
         return lora_linear(op, linear.weight, linear.scale, step, dtype, tiles, gate)

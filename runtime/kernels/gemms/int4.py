@@ -3,8 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from llmctl.runtime.kernels import int4, tuning
+from llmctl.runtime.kernels import int4
 from llmctl.runtime.kernels.gemms.base import GpuGemm
+from llmctl.runtime.kernels.tuning.int4 import int4_tiles
 
 
 class Int4Gemm(GpuGemm[int4.Packed]):
@@ -13,12 +14,12 @@ class Int4Gemm(GpuGemm[int4.Packed]):
     def plain(self, x: torch.Tensor, linear: int4.Packed) -> torch.Tensor:
         if self.dtype == torch.float32:
             return super().plain(x, linear)
-        if tiles := tuning.int4_tiles(len(x), linear, gated=False):
+        if tiles := int4_tiles(len(x), linear, gated=False):
             return int4.linear(x, linear, tiles)
         return F.linear(int4.arranged(x, linear), int4.unpacked(linear, self.dtype), linear.bias)
 
     def gated(self, x: torch.Tensor, gate_up: int4.Packed, scale: float | None) -> torch.Tensor | None:
         if scale or self.dtype == torch.float32:
             return None
-        tiles = tuning.int4_tiles(len(x), gate_up, gated=True)
+        tiles = int4_tiles(len(x), gate_up, gated=True)
         return int4.linear(x, gate_up, tiles, gate=True) if tiles else None

@@ -7,7 +7,6 @@ pytest.importorskip("triton")
 
 from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.executor.sampler import penalize_reference, sample_reference
-from llmctl.runtime.kernels import tuning
 from llmctl.runtime.kernels.activation import swiglu
 from llmctl.runtime.kernels.common import new_rows
 from llmctl.runtime.kernels.linear import linear
@@ -19,6 +18,15 @@ from llmctl.runtime.kernels.quantize import quantize
 from llmctl.runtime.kernels.sampling import penalize, sample
 from llmctl.runtime.kernels.soft_cap import soft_cap
 from llmctl.runtime.kernels.token_scales import quantize_tokens
+from llmctl.runtime.kernels.tuning.attention import prefill_tiles
+from llmctl.runtime.kernels.tuning.linear import LinearTiles
+from llmctl.runtime.kernels.tuning.lora import (
+    ADAPTED_TIERS,
+    FEW_ROWS,
+    AdaptedTiles,
+    ShrinkTiles,
+    shrink_tiles,
+)
 from llmctl.runtime.plugins.gated_sum import GatedSum
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.scheduler.params import SamplingParams
@@ -117,10 +125,10 @@ def test_quantize_rounds_and_saturates():
 )
 @pytest.mark.parametrize("kind", ["mixed", "decodes", "trees"])
 def test_paged_attention(op, window, dtype, cache_dtype, limit, kind, monkeypatch):
-    tiles = tuning.prefill_tiles(torch.device(DEVICE), dtype, op.head_dim)
+    tiles = prefill_tiles(torch.device(DEVICE), dtype, op.head_dim)
     if op.k_as_v:  # The model that has this also has heads so wide that programs share a span.
         tiles = tiles._replace(pieces=2)
-        monkeypatch.setattr(tuning, "prefill_tiles", lambda *_: tiles)
+        monkeypatch.setattr("llmctl.runtime.kernels.attention.prefill_tiles", lambda *_: tiles)
     span = tiles.span(op.num_heads // op.num_kv_heads)
     decodes, chunks = {
         "mixed": ([1, 83], [(0, 120), (77, 45), (16, 2)]),
@@ -147,8 +155,8 @@ def test_paged_attention(op, window, dtype, cache_dtype, limit, kind, monkeypatc
 @pytest.mark.parametrize(
     ("count", "tiles"),
     [
-        (3, tuning.LinearTiles(16, 32, 64, 4, 2)),
-        (150, tuning.LinearTiles(64, 64, 64, 4, 2, band=2, resident=1)),
+        (3, LinearTiles(16, 32, 64, 4, 2)),
+        (150, LinearTiles(64, 64, 64, 4, 2, band=2, resident=1)),
     ],
 )
 def test_linear(gated, dtype, count, tiles):
@@ -162,7 +170,7 @@ def test_linear(gated, dtype, count, tiles):
 @pytest.mark.parametrize("count", [20, 128, 150])
 def test_what_lies_beyond_an_inputs_rows_changes_nothing(count):
     x, weight = random_tensor((count, 128), FP8, DEVICE), random_tensor((64, 128), FP8, DEVICE)
-    roomy, tiles = new_rows(x, 128, FP8), tuning.LinearTiles(64, 64, 64, 4, 2, band=2)
+    roomy, tiles = new_rows(x, 128, FP8), LinearTiles(64, 64, 64, 4, 2, band=2)
     roomy.untyped_storage().fill_(0x7F)  # NaN
     assert torch.equal(*(linear(each, weight, (0.1,), F16, tiles) for each in (x, roomy.copy_(x))))
 
@@ -257,13 +265,11 @@ def test_lora_inside_the_product(count, widths, ranks, gate):
     weight, expected = random_tensor((sum(widths), 384), FP8, DEVICE), torch.empty_like(y, dtype=F32)
     op.reference(expected, state.source.float() @ weight.float().T * 0.02, *state)
     expected = plain_ops.swiglu(expected, gate[:2], None, gate.gelu) if gate else expected
-    tiles = tuning.AdaptedTiles(
-        tuning.ShrinkTiles(32, 32, 64, 4, 4, 2), tuning.LinearTiles(64, 64, 128, 4, 2, 2)
-    )
+    tiles = AdaptedTiles(ShrinkTiles(32, 32, 64, 4, 4, 2), LinearTiles(64, 64, 128, 4, 2, 2))
     assert relative_error(lora_linear(op, weight, 0.02, state, F16, tiles, gate), expected) < 3e-3
 
 
 def test_every_tiers_partial_sums_fit_the_workspace():
-    for rows, tiers in tuning.ADAPTED_TIERS.items():
+    for rows, tiers in ADAPTED_TIERS.items():
         assert all(shrink.splits == 1 or shrink.splits * rows <= SPLIT_ROWS for shrink, _ in tiers)
-    assert tuning.shrink_tiles(tuning.FEW_ROWS, 2**20, F16).splits * tuning.FEW_ROWS <= SPLIT_ROWS
+    assert shrink_tiles(FEW_ROWS, 2**20, F16).splits * FEW_ROWS <= SPLIT_ROWS
