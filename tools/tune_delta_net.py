@@ -21,7 +21,7 @@ from llmctl.runtime.kernels.delta_net import DeltaTiles, Launch, RowTiles, ScanT
 from llmctl.runtime.kernels.norm import add_norm
 from tests.delta_cases import EMPTY, QWEN_27B, QWEN_35B, RAGGED, delta_case, expected_of, kernel_errors
 from tests.kernel_cases import poisoned_output
-from tools.tune_kernels import BF16, DEVICE, microseconds, tensor
+from tools.trials import BF16, DEVICE, microseconds, tensor
 
 MODELS = {"27B": replace(QWEN_27B, output_scale=0.02), "35B": replace(QWEN_35B, output_scale=0.02)}
 BYTES_A_MICROSECOND = 3.06e6

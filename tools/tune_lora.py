@@ -26,7 +26,8 @@ from llmctl.runtime.plugins.lora import Lora
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from tests.kernel_cases import attention_case, poisoned_output, relative_error
-from tools.tune_kernels import BF16, DEVICE, OP, microseconds, tensor
+from tools.trials import BF16, DEVICE, microseconds, tensor
+from tools.tune_attention import OP
 
 GEMMS = {
     "qkv": (4096, [4096, 1024, 1024]),
