@@ -18,9 +18,10 @@ class PluginChoice:
 
     def takes(self, linear: Linear, *, gated: bool) -> bool:
         asked = self.config.gemm_swiglu_plugin if gated else self.config.gemm_plugin
-        if type(linear) is Linear:  # Such a head always stays, since it may share the embedding's table.
-            return asked is True and linear.name != HEAD
         if asked != "auto":
             return asked
+        faster = set(self.targets) <= FASTER_IN_OUR_KERNELS
+        if type(linear) is Linear:
+            return faster and linear.name == HEAD
         widened_in_a_plan = type(linear).onnx is Linear.onnx
-        return widened_in_a_plan or set(self.targets) <= FASTER_IN_OUR_KERNELS
+        return widened_in_a_plan or faster

@@ -35,13 +35,14 @@ class PluginUse(Section):
 
 
 class PluginConfig(Section):
-    """Which of the layers' GEMMs run in our kernels, between the plans, instead of in TensorRT-RTX."""
+    """Which GEMMs run in our kernels, between the plans, instead of in TensorRT-RTX."""
 
     gemm_swiglu_plugin: Literal["auto"] | bool = "auto"
     """The gate and up GEMM, fused with its activation. `auto` takes quantized weights if the target is
     Hopper, and elsewhere those that a plan can't keep packed."""
     gemm_plugin: Literal["auto"] | bool = "auto"
-    """The other GEMMs: our kernel for few rows, and cuBLASLt for many. `auto` chooses in the same way."""
+    """The other GEMMs: our kernel for few rows, and cuBLASLt for many. `auto` chooses in the same way, and
+    on Hopper also takes an unquantized head."""
 
     @field_validator("gemm_swiglu_plugin", "gemm_plugin", mode="before")
     @classmethod

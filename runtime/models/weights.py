@@ -46,9 +46,9 @@ class WeightReader:
         self._dtype, self._device, self._prepare = dtype, device, prepare
         self._tensors = open_tensors(checkpoint, device, mapped=mapped)
 
-    def model(self) -> Model:
-        """The whole model. Its `layers` are read as they are iterated, once."""
-        config, embedding = self._config, self.embedding()
+    def model(self, embedding: torch.Tensor | None = None) -> Model:
+        """The whole model, whose `layers` are read as they are iterated. It shares a given `embedding`."""
+        config, embedding = self._config, self.embedding() if embedding is None else embedding
         gain = config.embedding_scale / config.stream_scale
         final_norm = self.norm(FINAL_NORM, config.stream_scale, config.logit_scale)
         return Model(

@@ -41,13 +41,20 @@ def test_adapters_apply_to_them(checkpoints, tmp_path, monkeypatch):
 
 def test_auto_chooses_by_target_and_keeps_weights_packed():
     name, weight = "model.layers.0.down", torch.empty(0)
-    kinds = Linear(name, weight), Fp8Linear(name, weight), BlockLinear(name, weight, scales=weight)
+    quantized = Fp8Linear(name, weight), BlockLinear(name, weight, scales=weight)
+    kinds = Linear(name, weight), Linear("lm_head", weight), *quantized
 
     def taken(*targets):
         return [PluginChoice(targets=targets).takes(linear, gated=False) for linear in kinds]
 
-    assert taken("sm90") == [False, True, True]
-    assert taken("sm89") == taken("sm89", "sm90") == [False, False, True]
+    assert taken("sm90") == [False, True, True, True]
+    assert taken("sm89") == taken("sm89", "sm90") == [False, False, False, True]
+
+
+def test_a_tied_head_shares_the_embedding(checkpoints, tmp_path, monkeypatch):
+    setup = setup_for(checkpoints("gemma3_text"))
+    backend, _ = stand_in.stand_in_backend(setup, tmp_path, monkeypatch, gemm_plugin=True)
+    assert backend._gemms["lm_head"].weight is backend.embedding
 
 
 def test_trtllm_builds_spellings():

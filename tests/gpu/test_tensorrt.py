@@ -1,8 +1,10 @@
 """Real plans on the GPU, for tiny models."""
 
 import logging
+import random
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,14 +16,19 @@ from llmctl.builder.compiler import Compiler, Range
 from llmctl.builder.plans import PlanWriter
 from llmctl.builder.segments import SegmentOps
 from llmctl.recipes.errors import LlmctlError
+from llmctl.runtime.artifact.manifest import CHECKS, PLANS
+from llmctl.runtime.artifact.program import Program
 from llmctl.runtime.backends.tensorrt import plugin as tensorrt_plugin
+from llmctl.runtime.backends.tensorrt.checks import Checks
 from llmctl.runtime.backends.tensorrt.library import PlanError, load_library
 from llmctl.runtime.backends.tensorrt.plans import Plans
+from llmctl.runtime.backends.tensorrt.warm_up import WarmUp
 from llmctl.runtime.backends.torch_backend import TorchBackend
 from llmctl.runtime.engine.tensorrt_start import tensorrt_factory
 from llmctl.runtime.executor.batch import prompt_state
 from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.host import machine
+from llmctl.runtime.host.progress import progress
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.scheduler.params import SamplingParams
 from llmctl.runtime.weights.fp8 import widen
@@ -130,6 +137,32 @@ def test_a_wrong_scale_in_a_real_plan_is_caught(build, monkeypatch):
     monkeypatch.setattr(Compiler, "compile", miscompile)
     with pytest.raises(PlanError, match="wrong results"):
         load(build("llama", True, "bfloat16"))
+
+
+def test_32_doubled_scales_are_caught_in_the_real_plans_that_hold_them(build, monkeypatch):
+    compile_graph, pick = Compiler.compile, random.Random(0).choice
+
+    def miscompile(self, graph, *args):
+        scales = [node.input[1] for node in graph.nodes if node.op_type.endswith("uantizeLinear")]
+        if graph.name != "segment_000":
+            graph.weights[pick(scales)] *= 2
+        compile_graph(self, graph, *args)
+
+    monkeypatch.setattr(Compiler, "compile", miscompile)
+    monkeypatch.setattr(PlanWriter, "_keep_kernels", lambda *_: None)
+    engine = build(lambda folder: tiny_checkpoint(folder, fp8=True, num_hidden_layers=32), True, "float16")
+    setup = setup_for(engine.checkpoint, torch.float16, "cuda")
+    program, folder = Program.read(engine.folder), engine.folder / PLANS
+    plans = Plans.of(load_library("tensorrt-rtx"), folder, program, setup.device)
+    embedding = WeightReader(setup.checkpoint, setup.dtype, setup.device).embedding()
+    checks, one_row = Checks.read(folder / CHECKS, setup.device), replace(setup.limits, max_num_tokens=1)
+    verdicts = [
+        WarmUp(program.model_copy(update={"steps": [step]}), plans, embedding, one_row)
+        .run(checks, partial(progress, show=False))
+        .passes
+        for step in program.plans
+    ]
+    assert verdicts == [True] + [False] * 32
 
 
 def test_a_graph_that_replays_wrongly_is_caught(build, monkeypatch):

@@ -45,8 +45,8 @@ class TensorRTBackend:
         reader = WeightReader(setup.checkpoint, setup.dtype, setup.device)
         self._plugin_weights = reader.plugin_weights()
         names = {step.weights for step in program.steps if isinstance(step, RunGemm)}
-        self._gemms, self._ops = gemm_weights(reader.model(), names) if names else {}, ops_for(setup)
-        self.embedding = reader.embedding().clone()
+        self.embedding, self._ops = reader.embedding().clone(), ops_for(setup)
+        self._gemms = gemm_weights(reader.model(self.embedding), names) if names else {}
         # The step's own vectors may be slices of a larger buffer, neither aligned nor long enough.
         self._vectors = {
             name: torch.zeros(program.max_rows, dtype=torch.int32, device=setup.device)
@@ -60,7 +60,7 @@ class TensorRTBackend:
         self.takes_adapters = program.takes_adapters
         outside = [self.embedding, *self._plugin_weights.values()]
         outside += [tensor for linear in self._gemms.values() for tensor in linear.tensors]
-        self.weight_bytes = plans.weight_bytes + sum(tensor.nbytes for tensor in outside)
+        self.weight_bytes = plans.weight_bytes + sum(tensor.nbytes for tensor in set(outside))
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
         state = {**state, **self._plugin_weights}
