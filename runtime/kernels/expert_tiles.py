@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from llmctl.runtime.kernels.common import is_hopper
+from llmctl.runtime.weights.block_linear import BlockLinear
 from llmctl.runtime.weights.experts import Encoding, ExpertWeights
 
 
@@ -83,6 +84,8 @@ DENSE_TIERS = {
     256: (_T(64, 64, 256, 4, 4, tma=True), _TALL),
     2**31: (_TALL, _TALL),
 }
+CUBLAS_ROWS = 256
+"""Beyond so many rows cuBLASLt is faster."""
 # Up to so many inputs: the tiles of a plain and of a gated GEMV. Longer ones don't fit the registers.
 GEMV_TIERS = {
     2048: (GemvTiles(16, 4), GemvTiles(8, 4)),
@@ -110,6 +113,14 @@ def expert_tiles(
         return ExpertTiles(router, *next(pair for most, pair in tiers if rows <= most), gemvs)
     tiles = _modest(rows, weights)
     return ExpertTiles(router._replace(rows=16, columns=32, stages=2), tiles, tiles, gemvs)
+
+
+def is_for_cublas(rows: int, linear: BlockLinear) -> bool:
+    """It has such GEMMs on Hopper, since CUDA 12.9. It reads a row of the weights' scales in fours."""
+    width, depth = linear.weight.shape
+    regular = width % 128 == 0 and depth % 512 == 0 and linear.bias is None
+    recent = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+    return rows > CUBLAS_ROWS and regular and recent and is_hopper(linear.weight.device)
 
 
 def dense_tiles(rows: int, weights: ExpertWeights) -> GemmTiles:

@@ -20,9 +20,17 @@ def quantize_rows(values):
     return narrow(values / scales[:, None], tl.float8e4nv), scales
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "row_stride", "group_stride"])
 def quantize_groups_kernel(
-    out, scales, x, count, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+    out,
+    scales,
+    x,
+    count,
+    row_stride,
+    group_stride,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     ACROSS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     groups = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -32,7 +40,7 @@ def quantize_groups_kernel(
     await_inputs(CHAINED)
     codes, found = quantize_rows(tl.load(x + at, inside, other=0.0).to(tl.float32))
     tl.store(out + at, codes, inside)
-    tl.store(scales + groups, found, groups < count)
+    tl.store(scales + groups // ACROSS * row_stride + groups % ACROSS * group_stride, found, groups < count)
 
 
 def new_groups(like: torch.Tensor, rows: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -41,9 +49,12 @@ def new_groups(like: torch.Tensor, rows: int, width: int) -> tuple[torch.Tensor,
     return like.new_empty((rows, width), dtype=FP8), scales
 
 
-def quantize_groups(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    out, scales = new_groups(x, *x.shape)
-    quantize_groups_kernel[(triton.cdiv(scales.numel(), GROUPS_PER_PROGRAM),)](
-        out, scales, x, scales.numel(), x.shape[1], GROUPS_PER_PROGRAM, **chained(x.device)
+def quantize_groups(x: torch.Tensor, *, for_cublas: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """cuBLASLt takes the scales in column-major order, and rows in fours. The further rows stay unwritten."""
+    rows, width = x.shape
+    out, scales = new_groups(x, triton.cdiv(rows, 4) * 4 if for_cublas else rows, width)
+    scales, count = scales.view(-1, len(out)).T if for_cublas else scales, rows * scales.shape[1]
+    quantize_groups_kernel[(triton.cdiv(count, GROUPS_PER_PROGRAM),)](
+        out, scales, x, count, *scales.stride(), width, GROUPS_PER_PROGRAM, **chained(x.device)
     )
     return out, scales
