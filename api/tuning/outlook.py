@@ -85,7 +85,7 @@ class Outlook:
         noise = max(record.noise("duration_s") or USUAL_NOISE[self._space.card.is_gpu], USUAL_NOISE[True])
         mean, deviation, bounds = self._predict(noise)
         chance, shortfall, hopeless = np.ones(len(mean)), np.zeros(len(mean)), np.zeros(len(mean), bool)
-        for gate in goal.speed_gates:
+        for gate in map(record.tightened, goal.speed_gates):
             column, sign = self._metrics.index(gate.metric), direction(gate)
             limit = math.log(max(gate.limit, TINY))
             room = sign * (mean[:, column] - limit) if sign else -abs(mean[:, column] - limit)

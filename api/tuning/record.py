@@ -3,18 +3,22 @@
 import logging
 import math
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from llmctl.api.tuning.goal import Goal, Values, meets, miss
+from llmctl.api.tuning.goal import TINY, Goal, Values, direction, meets, miss
+from llmctl.bench.gates import Gate
 from llmctl.runtime.host import store
 
 logger = logging.getLogger(__name__)
 
 LEAST_TIE = 0.01
 """Results within this share of each other are ties, however well a measurement repeats."""
+MOST_HEADROOM = 0.1
+"""On a machine that is noisier than this, more would rule out every setting."""
 
 Setting = dict[str, Any]
 """Dotted recipe keys and their values."""
@@ -100,18 +104,30 @@ class Record(msgspec.Struct):
             (gate, max((each for each in seen if gate.metric in each), key=lambda each: miss(gate, each)))
             for gate in goal.gates
         )
-        return [{**gate.check(dict(values)), "miss": miss(gate, values)} for gate, values in worst]
+        verdicts = [{**gate.check(dict(values)), "miss": miss(gate, values)} for gate, values in worst]
+        for gate, verdict in zip(goal.gates, verdicts, strict=True):
+            if verdict["met"] and gate in goal.speed_gates and not meets([self.tightened(gate)], seen[0]):
+                detail = f"{verdict['detail']}, which is within the noise of the limit"
+                verdict.update(met=False, miss=TINY, detail=detail)
+        return verdicts
+
+    def tightened(self, gate: Gate) -> Gate:
+        """By two standard deviations, so that a mean that meets it leaves room for an unlucky run."""
+        headroom = min(2 * (self.noise(gate.metric) or 0), MOST_HEADROOM)
+        return replace(gate, limit=gate.limit * math.exp(direction(gate) * headroom))
 
     def miss(self, trial: Trial, goal: Goal) -> float:
         return sum(verdict["miss"] for verdict in self.verdicts(trial, goal))
 
     def passing(self, goal: Goal) -> list[Trial]:
-        """The trials that have met every limit in every run, best first."""
+        """The trials that have met every limit in every run, and with headroom on average, best first."""
+        tightened = list(map(self.tightened, goal.speed_gates))
         found = [
             trial
             for trial in self.measured
             if self.precisions[trial.precision].is_accurate(goal)
             and all(meets(goal.speed_gates, run) for run in trial.runs)
+            and meets(tightened, trial.values)
         ]
         return sorted(found, key=lambda trial: -goal.score(self.values(trial)))
 

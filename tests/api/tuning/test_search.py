@@ -72,6 +72,18 @@ def test_in_three_noisy_minutes_it_comes_near_the_best_of_a_grid(output):
     assert len(lab.builds) == len({trial["precision"] for trial in report["trials"]}) <= 2
 
 
+def test_a_winner_keeps_the_noise_away_from_its_limit(output):
+    exact = run_tune(output, ModelLab(), SHORT, require=TPOT, overrides=SMALL)["best"]["tpot_ms"]["p99"]
+
+    def jitter(recipe, workload, metrics):
+        metrics["tpot_ms.p99"] *= 1.02 if workload.config.seed % 2 else 0.98
+
+    limit = [f"tpot_ms.p99<={1.025 * exact}"]  # Every run of that winner would still meet it.
+    report = run_tune(output, ModelLab(change=jitter), SHORT, require=limit, overrides=SMALL)
+    assert truth(load_recipe(output), **SHORT)["tpot_ms.p99"] * 1.04 < 1.025 * exact
+    assert "within the noise of the limit" in report["why"]["Bound"]
+
+
 def test_a_leader_that_misses_on_other_requests_does_not_win(output):
     def slower_on_other_requests(recipe, workload, metrics):
         metrics["tpot_ms.p99"] *= 1.2 if workload.config.seed else 1
