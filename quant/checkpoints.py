@@ -10,6 +10,7 @@ from llmctl.quant.settings import check_calibratable, check_quantizable, group_s
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.schema import QuantizationConfig, Recipe
 from llmctl.runtime.checkpoint import hub
+from llmctl.runtime.checkpoint.blocks.experts import ExpertsSpec
 from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.fingerprint import fingerprint
 from llmctl.runtime.checkpoint.folder import RANDOM_WEIGHTS, Checkpoint
@@ -21,6 +22,10 @@ from llmctl.runtime.host import machine, staging
 from llmctl.runtime.host.files import expand_path
 
 logger = logging.getLogger(__name__)
+
+EVEN_ROUTING_GAIN = 512
+"""Random attention averages a sequence's tokens, until all of them pick the same experts. An embedding this
+much larger keeps them apart. A tied head would then only ever repeat its input."""
 
 
 def used_as_it_is(recipe: Recipe, source: Path) -> bool:
@@ -122,8 +127,11 @@ def _file_versions(folder: Path) -> dict[Path, tuple[int, int]]:
 
 def _declare_random(wanted: QuantizationConfig | None, source: Path, folder: Path) -> None:
     """Random weights are in ModelOpt's format, also for another program's checkpoint, unless it is MXFP4."""
-    (folder / RANDOM_WEIGHTS).write_text(json.dumps({"seed": 0, "unequal_scales": True}))
     found = Checkpoint.open(source)
+    routes = any(isinstance(block, ExpertsSpec) for layer in found.config.layers for block in layer.blocks)
+    gain = EVEN_ROUTING_GAIN if routes and not found.config.tied_embeddings else 1
+    random = {"seed": 0, "unequal_scales": True, "embedding_gain": gain}
+    (folder / RANDOM_WEIGHTS).write_text(json.dumps(random))
     declared: dict[str, Any]
     if wanted:
         check_quantizable(wanted, found.config)

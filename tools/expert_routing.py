@@ -1,4 +1,4 @@
-"""How many experts a decode step touches, beside what even routing gives. Fewer would flatter a benchmark.
+"""How evenly steps use the experts. Touching fewer of them would flatter a benchmark.
 
 python -m tools.expert_routing RECIPE BATCH [BATCH ...]
 """
@@ -21,12 +21,14 @@ PROMPT_TOKENS, STEPS = 1000, 8
 
 def report(executor: Any, batch: int) -> str:
     """The executor must have no CUDA graphs, since those never call a plugin from Python."""
-    config, counts, call = executor.setup.checkpoint.config, [], Experts.__call__
+    config, call = executor.setup.checkpoint.config, Experts.__call__
+    of_decodes, of_a_prompt = list[int](), list[int]()
 
     def counting(plugin: Experts, x: torch.Tensor, state: Any, *rest: Any) -> torch.Tensor:
-        if len(x) == batch == len(state["token_ids"]):
+        if len(x) == len(state["token_ids"]) and (len(x) == batch or len(x) >= PROMPT_TOKENS):
             router, bias, _, _ = plugin.weights(*(state[name] for name in plugin.state))
-            counts.append(len(plugin.route(x, router, bias)[1].unique()))
+            touched = len(plugin.route(x[-batch:], router, bias)[1].unique())
+            (of_decodes if len(x) == batch else of_a_prompt).append(touched)
         return call(plugin, x, state, *rest)
 
     prompts = random_prompts([PROMPT_TOKENS] * batch, config.vocab_size)
@@ -35,7 +37,8 @@ def report(executor: Any, batch: int) -> str:
         generate(executor, prompts, max_tokens=prefill_steps + STEPS, temperature=1.0, detokenize=False)
     even = config.layers[-1].feed_forward.experts_touched(batch)
     return (
-        f"batch {batch}: {statistics.mean(counts):.1f} experts a layer, where even routing gives {even:.1f}"
+        f"{batch} tokens touch {statistics.mean(of_decodes):.1f} experts a layer as decodes, and "
+        f"{statistics.mean(of_a_prompt):.1f} as neighbours in a prompt; even routing gives {even:.1f}"
     )
 
 

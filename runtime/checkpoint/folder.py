@@ -68,6 +68,8 @@ class Checkpoint:
     """AWQ's factors for adapters. Read now, since adapters arrive later, when the file may be another."""
     unequal_scales: bool = False
     """Whether random weights' scales differ from each other, as calibrated ones do. Not in format 1."""
+    embedding_gain: float = 1.0
+    """Of random weights."""
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -86,6 +88,7 @@ class Checkpoint:
             storage=storage,
             rescaling=read_rescaling(folder),
             unequal_scales=bool(random.get("unequal_scales")),
+            embedding_gain=random.get("embedding_gain", 1.0),
         )
 
     @property

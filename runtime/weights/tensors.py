@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from llmctl.recipes.errors import InputError
 from llmctl.runtime.checkpoint.folder import Checkpoint
+from llmctl.runtime.checkpoint.inventory import EMBEDDING
 from llmctl.runtime.checkpoint.module_patterns import QUANTIZED
 from llmctl.runtime.checkpoint.weight_files import StoredTensor
 from llmctl.runtime.host.integers import cdiv
@@ -126,7 +127,7 @@ class RandomTensors:
 
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
         self._storage, self._tied = checkpoint.storage, checkpoint.config.tied_embeddings
-        self._spread = 0.2 * checkpoint.unequal_scales
+        self._spread, self._embedding_gain = 0.2 * checkpoint.unequal_scales, checkpoint.embedding_gain
         draws = torch.randn(self.POOL, generator=torch.Generator().manual_seed(seed)) * self.STD
         self._pools = {algo: self._encoded(draws, algo).to(device) for algo in {"none", *checkpoint.algos}}
 
@@ -164,6 +165,8 @@ class RandomTensors:
             )
         if name.endswith("conv1d.weight"):  # With so few taps, smaller ones would silence the layer.
             return values * (0.5 / self.STD)
+        if name == f"{EMBEDDING}.weight":
+            return values * self._embedding_gain
         return values + 1 if self.NEAR_ONE.search(name) else values.clone()
 
     def _algo_of(self, name: str) -> str:
