@@ -1,6 +1,7 @@
 """Where each guided sequence stands in its grammar, and the masks of the tokens that may come next."""
 
 import time
+from collections.abc import Callable
 from itertools import takewhile, zip_longest
 
 import numpy as np
@@ -22,9 +23,10 @@ STEPS_OF_WATCH = 8
 class Masker:
     """Makes a step's masks on all cores, in a few calls that release the GIL."""
 
-    def __init__(self, mask_bits: int) -> None:
-        self._words, self._pool = cdiv(mask_bits, 32), LLExecutor()
-        self._watch = 0
+    def __init__(self, mask_bits: int, allocate: Callable[[tuple[int, int]], np.ndarray]) -> None:
+        """`allocate` gives int32 words. Each step's masks overwrite those of the step before."""
+        self._allocate, self._masks = allocate, allocate((1, cdiv(mask_bits, 32)))
+        self._pool, self._watch = LLExecutor(), 0
 
     def plan(self, step: Step, sequences: list[Sequence]) -> tuple[MaskedRows | None, dict[Sequence, str]]:
         """The masks, and the sequences whose grammar has failed. The step before must have been read."""
@@ -37,13 +39,18 @@ class Masker:
             return None, {}
         matchers, rows = self._catch_up([sequence for _, sequence in guided]), [row for row, _ in guided]
         rounds = _guesses(step, guided, matchers, rows) if step.drafts else []
-        masks = np.empty((len(rows), self._words), np.int32)
+        if len(rows) > len(self._masks):
+            self._masks = self._allocate((2 * len(rows), self._masks.shape[1]))
+        masks = self._masks[: len(rows)]
+        plain = _take_shortcuts([sequence for _, sequence in guided], matchers)
         numbered, started = list(zip(matchers, range(len(matchers)), strict=True)), time.perf_counter()
         if self._watch:
             slow = {index for matcher, index in numbered if _is_slow(matcher, masks, index)}
         else:
             slow = set()
             bitmasks.fill_next_token_bitmask_par(self._pool, numbered, masks)
+        for index, tokens in plain.items():
+            masks[index] |= tokens
         for branches in rounds:
             bitmasks.fill_next_token_bitmask_par_with_draft_tokens(self._pool, branches, masks)
         was_slow = time.perf_counter() - started > MAX_MASK_SECONDS
@@ -62,7 +69,9 @@ class Masker:
         for sequence in sequences:
             if not sequence.matcher:
                 assert sequence.grammar
-                sequence.matcher, sequence.num_matched = sequence.grammar.deep_copy(), sequence.prompt_len
+                start, shortcut = sequence.grammar
+                sequence.matcher, sequence.num_matched = start.deep_copy(), sequence.prompt_len
+                sequence.shortcut = shortcut and shortcut.copy(sequence.prompt_len)
             tokens, matcher = sequence.tokens, sequence.matcher
             if len(tokens) == sequence.num_matched + 1:
                 last_tokens.append((matcher, tokens[-1]))
@@ -73,6 +82,17 @@ class Masker:
         if last_tokens:
             self._pool.consume_token_par(last_tokens)
         return matchers
+
+
+def _take_shortcuts(sequences: list[Sequence], matchers: list[LLMatcher]) -> dict[int, np.ndarray]:
+    """Replace the matchers that are near a string's bound. Returns what their masks will lack, by index."""
+    lacking = {}
+    for index, sequence in enumerate(sequences):
+        if (own := sequence.shortcut) and (
+            mask := own.plain_mask(matchers[index], sequence.tokens)
+        ) is not None:
+            matchers[index], lacking[index] = own.matcher, mask
+    return lacking
 
 
 def _guesses(
