@@ -1,21 +1,25 @@
 """Seconds from process start to the first token of the 8B shape: with nothing cached, then again.
 
-python -m tools.startup
+python -m tools.startup [RECIPE]
 """
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
 
-COMMAND = ["llmctl", "run", "--recipe", "llama-3.1-8b-fp8-random.yaml", "--input", "-", "--max-tokens", "1"]
+from tools.host_settings import command
+
+RECIPE = "llama-3.1-8b-fp8-random.yaml"
 
 
-def seconds_to_first_token(caches: str) -> float:
+def seconds_to_first_token(recipe: str, caches: str) -> float:
     places = {name: f"{caches}/{name}" for name in ("LLMCTL_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+    words = [*command("llmctl"), "run", "--recipe", recipe, "--input", "-", "--max-tokens", "1"]
     start = time.perf_counter()
     with subprocess.Popen(
-        COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | places
+        words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | places
     ) as run:
         run.stdin.write(b'{"input_ids": [1, 2, 3, 4]}\n')
         run.stdin.close()
@@ -29,4 +33,5 @@ def seconds_to_first_token(caches: str) -> float:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as caches:
         for state in ("nothing cached", "kernels compiled"):
-            print(f"{state}: {seconds_to_first_token(caches):.1f} s", flush=True)
+            seconds = seconds_to_first_token(sys.argv[1] if sys.argv[1:] else RECIPE, caches)
+            print(f"{state}: {seconds:.1f} s", flush=True)

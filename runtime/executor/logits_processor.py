@@ -8,7 +8,14 @@ import torch
 from llmctl.runtime.executor.copies import to_device, to_host
 from llmctl.runtime.executor.results import Likeliest, Scored
 from llmctl.runtime.executor.sampler import mask, penalize, sample
-from llmctl.runtime.scheduler.sample_plan import MAX_COUNT, Counts, EditedRows, SamplePlan, ScoredRows
+from llmctl.runtime.scheduler.sample_plan import (
+    MAX_COUNT,
+    Counts,
+    EditedRows,
+    MaskedRows,
+    SamplePlan,
+    ScoredRows,
+)
 
 
 class LogitsProcessor:
@@ -17,13 +24,14 @@ class LogitsProcessor:
         self._counts = torch.empty((num_slots + 1, vocab_size), dtype=torch.int16, device=device)
         """What each slot's sequence has seen of each token, for its penalties. The last slot is spare."""
 
+    def mask(self, logits: torch.Tensor, masked: MaskedRows) -> None:
+        mask(logits, self._to_device(masked.rows), self._to_device(masked.masks))
+
     def sample(
         self, logits: torch.Tensor, settings: torch.Tensor, plan: SamplePlan, draws: torch.Tensor
     ) -> tuple[torch.Tensor, list[Likeliest], list[Scored]]:
         """Fill `draws` from the first rows of `logits`. Returns the first fields of `Sampled`."""
-        if plan.masked:
-            mask(logits, self._to_device(plan.masked.rows), self._to_device(plan.masked.masks))
-        draws.copy_(sample(logits[: len(draws)], settings))
+        sample(logits[: len(draws)], settings, draws)
         candidates = []
         for edited in plan.edited:
             scores = self._redraw(logits, settings, edited, draws)

@@ -80,6 +80,10 @@ class Proposal:
 
     SLOT, LENGTH, PROPOSED, VERIFIED, ROWS = range(5)
 
+    @classmethod
+    def width(cls, max_draft_len: int) -> int:
+        return cls.ROWS + 2 * (1 + max_draft_len)
+
 
 @dataclass(slots=True)
 class SamplePlan:
