@@ -53,6 +53,17 @@ def await_inputs(CHAINED: tl.constexpr):
 
 
 @triton.jit
+def release_then_await(CHAINED: tl.constexpr):
+    """For a short kernel between GEMMs: the next one starts at once, and fetches its weights meanwhile.
+
+    That one must wait before it reads what any earlier kernel of the step writes.
+    """
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
 def narrow(x, dtype: tl.constexpr):
     """Round float32 to `dtype`, saturating if that is FP8."""
     if dtype == tl.float8e4nv:

@@ -17,6 +17,10 @@ class DecodeTiles(NamedTuple):
     stages: int
     """Looking blocks up takes every other stage, so 5 stages are two buffers."""
     splits: int = 1
+    ahead: int = 0
+    """Tiles that each program prefetches into L2 while the GEMM before still runs. A power of two."""
+    early: bool = False
+    """Whether the GEMM after starts at once, so that it can fetch its weights during attention."""
 
 
 class PrefillTiles(NamedTuple):
@@ -33,6 +37,30 @@ class PrefillTiles(NamedTuple):
         return self.rows // group * self.pieces
 
 
+class HopperTiles(NamedTuple):
+    """For the kernel of `hopper_prefill/`. Its spans have 128 rows, as those of `prefill_tiles` do there."""
+
+    keys: int
+    stages: int
+    registers: int
+    """For each thread that attends. The loading warpgroup gets what is left."""
+    pingpong: bool = True
+    """Whether the two warpgroups that attend take turns at the tensor cores."""
+
+
+HOPPER_DECODE = DecodeTiles(64, 4, 5)
+HOPPER_PREFILL: dict[int, HopperTiles] = {}
+"""By the size of a head. Other sizes get the kernel that every GPU has."""
+
+# No GPU has run these. They are to replace the two above once tools/tune_attention.py has shown them faster.
+DECODE_CANDIDATE = DecodeTiles(64, 4, 5, ahead=4, early=True)
+PREFILL_CANDIDATES = {
+    64: HopperTiles(128, 4, 208),
+    128: HopperTiles(128, 2, 208),
+    256: HopperTiles(64, 2, 208),
+}
+
+
 def decode_tiles(
     device: torch.device, dtype: torch.dtype, programs: int, head_dim: int = 128, window: int = 0
 ) -> DecodeTiles:
@@ -44,7 +72,14 @@ def decode_tiles(
         return DecodeTiles(32 if head_dim <= 256 else 16, 4, 3, splits)
     if 0 < window <= SHORT_WINDOW:
         splits = 1
-    return DecodeTiles(64, 4, 5, splits) if head_dim <= 256 else DecodeTiles(32, 8, 5, splits)
+    return HOPPER_DECODE._replace(splits=splits) if head_dim <= 256 else DecodeTiles(32, 8, 5, splits)
+
+
+def hopper_tiles(cache: torch.Tensor, rotated: int, window: int) -> HopperTiles | None:
+    tiles = HOPPER_PREFILL.get(cache.shape[4])
+    if not (tiles and is_hopper(cache.device) and rotated in (32, 64, 128, 256)):
+        return None
+    return tiles._replace(keys=64) if 0 < window <= SHORT_WINDOW else tiles
 
 
 def prefill_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> PrefillTiles:
