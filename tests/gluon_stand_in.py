@@ -71,13 +71,13 @@ class Barrier:
 def allocate(dtype, shape, layout):
     if dtype == torch.int64:
         return SimpleNamespace(index=[Barrier() for _ in range(shape[0])].__getitem__)
-    return Shared(torch.full(shape, torch.nan, dtype=dtype))
+    return Shared(torch.full(shape, torch.nan).to(dtype))
 
 
 def start_product(a, b, acc, *, use_acc=True, is_async):
     own.products.append(product := SimpleNamespace(result=None))
     a = a.values if isinstance(a, Shared) else a
-    product.compute = lambda: a.float() @ b.values.float() + (acc if use_acc else 0)
+    product.compute = lambda: a.float() @ b.values.float() + (getattr(acc, "result", acc) if use_acc else 0)
     return product
 
 
@@ -117,7 +117,7 @@ LAYOUTS = "BlockedLayout", "SliceLayout", "DotOperandLayout", "NVMMADistributedL
 LANGUAGE = SimpleNamespace(
     **dict.fromkeys(LAYOUTS, nothing),
     **{name: elementwise(getattr(torch, name)) for name in ("where", "minimum", "maximum")},
-    **{name: getattr(torch, name) for name in ("exp2", "rsqrt", "sigmoid", "clamp", "sum")},
+    **{name: getattr(torch, name) for name in ("abs", "exp2", "rsqrt", "sigmoid", "clamp", "sum")},
     **{name: getattr(torch, name) for name in ("float16", "float32", "int64")},
     float8e4nv=torch.float8_e4m3fn,
     NVMMASharedLayout=SimpleNamespace(get_default_for=nothing),
@@ -132,7 +132,7 @@ LANGUAGE = SimpleNamespace(
     arange=lambda start, end, layout: torch.arange(start, end),
     full=lambda shape, value, dtype, layout: torch.full(shape, value, dtype=dtype),
     zeros=lambda shape, dtype, layout: torch.zeros(shape, dtype=dtype),
-    convert_layout=lambda values, layout: values,
+    convert_layout=lambda values, layout, **_: values,
     cdiv=lambda a, b: (a + b - 1) // b,
     max=torch.amax,
     split=lambda values: values.unbind(-1),

@@ -16,9 +16,8 @@ from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.kernels import attention
 from llmctl.runtime.kernels.attention_args import AttentionState
 from llmctl.runtime.kernels.tuning.attention import (
-    HOPPER_DECODE,
+    HOPPER_PREFILL,
     MAX_SPLITS,
-    PREFILL_CANDIDATES,
     DecodeTiles,
     HopperTiles,
     PrefillTiles,
@@ -60,7 +59,7 @@ def attend(
     op: PagedAttention, tiles: Tiles, out: torch.Tensor, qkv: torch.Tensor, state: AttentionState
 ) -> None:
     if isinstance(tiles, DecodeTiles):
-        attention.rotate_and_cache(op, qkv, state, early=tiles.ahead > 0)
+        attention.rotate_and_cache(op, qkv, state)
         attention.attend_decodes(op, out, qkv, state, tiles)
     else:
         attention.rotate_and_cache(op, qkv, state, chunks=isinstance(tiles, PrefillTiles))
@@ -86,9 +85,9 @@ def trial(op: PagedAttention, load: Load, tiles: Tiles) -> Trial:
     return Trial(partial(attend, op, tiles, poisoned_output(op, qkv), qkv, state), amount(op, load), error)
 
 
-def shipped_decode(op: PagedAttention, count: int) -> DecodeTiles:
+def usual_decode(op: PagedAttention, count: int) -> DecodeTiles:
     splits = 2 * MULTIPROCESSORS // (count * op.num_kv_heads)
-    return HOPPER_DECODE._replace(splits=max(1, min(MAX_SPLITS, splits)))
+    return DecodeTiles(64, 4, 5, max(1, min(MAX_SPLITS, splits)))
 
 
 def prefill(quick: bool) -> Candidates:
@@ -100,9 +99,9 @@ def prefill(quick: bool) -> Candidates:
         "1000 beside 32 single tokens": ((1100, 1),) * 32 + ((0, 1000),),
     }
     for (model, op), (name, chunks) in product(MODELS.items(), loads.items()):
-        load, first = SMALL_CHUNKS if quick else ((), chunks), PREFILL_CANDIDATES[op.head_dim]
-        others = [first._replace(pingpong=False), first._replace(registers=first.registers - 8)]
-        others += [first._replace(keys=first.keys // 2, stages=4)]
+        load, first = SMALL_CHUNKS if quick else ((), chunks), HOPPER_PREFILL[op.head_dim, 1]
+        others = [first._replace(pingpong=not first.pingpong), first._replace(registers=first.registers + 8)]
+        others += [first._replace(split_queries=not first.split_queries, stages=2)]
         for tiles in (GENERAL[op.head_dim], first, *others):
             yield f"{model} {name}", tiles, partial(trial, op, load, tiles)
 
@@ -146,9 +145,8 @@ def small_batches(quick: bool) -> Candidates:
         return Trial(run, amount(OP, load) * bool(tiles) + 10240 * 4096, error, LAYERS)
 
     for count, length in product((1, 8, 32), (200, 1100)):
-        base = shipped_decode(OP, count)
-        found = [base._replace(ahead=ahead, early=early) for ahead in (0, 4, 16) for early in (False, True)]
-        found += [base._replace(splits=splits, ahead=4, early=True) for splits in (1, 2, 4, 8)]
+        base = usual_decode(OP, count)
+        found = [base, *(base._replace(splits=splits) for splits in (1, 2, 4, 8, 16))]
         for tiles in (None, *dict.fromkeys(found)):
             yield f"Llama {count}x{length}", tiles, partial(timed, ((length,) * count, ()), tiles)
 
@@ -157,7 +155,7 @@ def decode(quick: bool) -> Candidates:
     loads = {"256x1500": (1500,) * 256, "512x1500": (1500,) * 512, "64x8700": (8700,) * 64, "1x200": (200,)}
     for (model, op), (name, lengths) in product(MODELS.items(), loads.items()):
         load = SMALL_DECODES if quick else (lengths, ())
-        base = shipped_decode(op, len(lengths))
+        base = usual_decode(op, len(lengths))
         found = [base._replace(warps=2), base._replace(stages=7), base._replace(keys=32, warps=2)]
         found += [base._replace(splits=splits) for splits in (1, 2, 4, 8)]
         for tiles in dict.fromkeys((base, *found)):

@@ -23,20 +23,20 @@ from llmctl.runtime.weights.fp8 import FP8
 
 
 def paged_attention(op: AttentionParams, out: torch.Tensor, qkv: torch.Tensor, step: AttentionState) -> None:
-    programs, window = max(len(step.decodes), 1) * op.num_kv_heads, int(step.window[0])
-    decode = decode_tiles(qkv.device, qkv.dtype, programs, op.head_dim, window)
+    window = int(step.window[0])
     # Hopper's own kernel reads all keys from the KV cache, which those of a tree of drafts don't reach.
     general = len(step.trees) or op.k_as_v or qkv.dtype == torch.float32
     hopper = None if general else hopper_tiles(step.cache, step.rope.shape[1], window)
-    qkv = rotate_and_cache(op, qkv, step, chunks=not hopper, early=decode.ahead > 0)
+    qkv = rotate_and_cache(op, qkv, step, chunks=not hopper)
     if len(step.decodes):
-        attend_decodes(op, out, qkv, step, decode)
+        programs = len(step.decodes) * op.num_kv_heads
+        attend_decodes(op, out, qkv, step, decode_tiles(step.cache, qkv.dtype, programs, window))
     if len(step.spans):
         attend_spans(op, out, qkv, step, hopper or prefill_tiles(qkv.device, qkv.dtype, op.head_dim))
 
 
 def rotate_and_cache(
-    op: AttentionParams, x: torch.Tensor, step: AttentionState, *, chunks: bool = True, early: bool = False
+    op: AttentionParams, x: torch.Tensor, step: AttentionState, *, chunks: bool = True
 ) -> torch.Tensor:
     """Returns what the other kernels read. That is `x` itself, unless it has no room for the values."""
     k_scale, v_scale = op.cache_scales(step.cache)
@@ -47,7 +47,7 @@ def rotate_and_cache(
         qkv, x if op.k_as_v else None, step.cache, step.rope, step.positions, step.slots, step.qk_norm,
         len(step.decodes), op.q_gain, op.k_gain, v_gain / v_scale, 1 / k_scale, op.qk_norm_eps, v_eps,
         ROTATED=step.rope.shape[1], Q_TILE=next_power_of_2(op.num_heads),
-        KV_TILE=next_power_of_2(op.num_kv_heads), CHUNKS=chunks, EARLY=early, **_shape(op, step),
+        KV_TILE=next_power_of_2(op.num_kv_heads), CHUNKS=chunks, **_shape(op, step),
         num_warps=4 if op.head_dim <= 128 else 8,
     )  # fmt: skip
     return qkv
@@ -68,7 +68,7 @@ def attend_decodes(
     decode_attention_kernel[(count * op.num_kv_heads, splits)](
         out, qkv, step.cache, step.positions, step.blocks, step.decodes, step.workspace, splits,
         score_scale, out_scale, op.gate_gain or None, step.sink_logits,
-        KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs, AHEAD=tiles.ahead, EARLY=tiles.early,
+        KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
         ROWS=max(16, next_power_of_2(op.num_heads // op.num_kv_heads)),
         num_warps=tiles.warps, num_stages=tiles.stages, **shape, **_window(step),
     )  # fmt: skip
@@ -76,7 +76,7 @@ def attend_decodes(
         merge_attention_kernel[(count * op.num_heads,)](
             out, qkv if op.gate_gain else None, step.workspace, splits, out_scale, op.gate_gain or None,
             op.num_heads, op.num_kv_heads, op.head_dim, shape["DIMS"], MAX_SPLITS,
-            EARLY=tiles.early, **chained(qkv.device),
+            **chained(qkv.device),
         )  # fmt: skip
 
 

@@ -8,11 +8,9 @@ from llmctl.runtime.kernels.common import (
     gate_heads,
     narrow,
     online_softmax,
-    release_then_await,
     softmax_of_sinks,
     tiles_out_of_sight,
 )
-from llmctl.runtime.kernels.int4 import prefetch
 
 
 @triton.jit
@@ -36,7 +34,7 @@ def decode_attention_kernel(
     out, qkv, cache, positions, blocks, tables, partials, splits, score_scale, out_scale, gate_gain,
     sink_logits, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, DIMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    QUERY: tl.constexpr, PAIRS: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr, EARLY: tl.constexpr,
+    QUERY: tl.constexpr, PAIRS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program for each sequence, KV head and split of the context. Its rows are that head's queries."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -53,17 +51,7 @@ def decode_attention_kernel(
     heads = kv_head * GROUP + rows
     in_head = dims[None, :] < HEAD_DIM
     inside = (rows[:, None] < GROUP) & in_head
-    if AHEAD and first < tiles:
-        LINES: tl.constexpr = KEYS * DIMS * cache.dtype.element_ty.primitive_bitwidth // 1024
-        soon = tl.minimum(first + tl.arange(0, AHEAD), tl.minimum(first + share, tiles) - 1)[:, None]
-        soon = (tl.where(soon < gap, soon, soon + skipped) if WINDOW else soon) * KEYS
-        lines = tl.arange(0, 2 * LINES)[None, :]
-        planes = (tl.load(table + soon // PAGE).to(tl.int64) * KV_HEADS + kv_head) * 2 + lines // LINES
-        prefetch(cache + (planes * PAGE + soon % PAGE) * HEAD_DIM + lines % LINES * KEYS * HEAD_DIM // LINES)
-    if EARLY:
-        release_then_await(CHAINED)
-    else:
-        await_inputs(CHAINED)
+    await_inputs(CHAINED)
 
     PARTS: tl.constexpr = QUERY // HEAD_DIM
     q_at = (sequence * (PARTS * HEADS + 2 * KV_HEADS) + PARTS * heads[:, None]) * HEAD_DIM + dims[None, :]
@@ -120,15 +108,11 @@ def decode_attention_kernel(
 def merge_attention_kernel(
     out, qkv, partials, splits, out_scale, gate_gain, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, MAX_SPLITS: tl.constexpr, CHAINED: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program for each sequence and head: joins the softmaxes of the splits."""
     parts, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, DIMS)
     partial = partials + (tl.program_id(0) * splits + parts) * (DIMS + 4)
-    if EARLY:
-        release_then_await(CHAINED)
-    else:
-        await_inputs(CHAINED)
+    await_inputs(CHAINED)
     acc = tl.load(partial[:, None] + dims[None, :], parts[:, None] < splits, other=0.0)
     peak = tl.load(partial + DIMS, parts < splits, other=-1e30)
     total = tl.load(partial + DIMS + 1, parts < splits, other=0.0)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from llmctl.runtime.kernels.common import await_inputs, narrow, release_then_await
+from llmctl.runtime.kernels.common import await_inputs, narrow
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def rope_cache_kernel(
     q_gain, k_gain, v_factor, inverse_k_scale, eps, v_eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     QUERY: tl.constexpr, ROTATED: tl.constexpr, Q_TILE: tl.constexpr, KV_TILE: tl.constexpr,
-    DIMS: tl.constexpr, CHUNKS: tl.constexpr, CHAINED: tl.constexpr, EARLY: tl.constexpr,
+    DIMS: tl.constexpr, CHUNKS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program a token. Queries are rotated in place.
 
@@ -68,10 +68,7 @@ def rope_cache_kernel(
         v_from = k_from
     if not CHUNKS:
         in_q &= token < num_decodes
-    if EARLY:
-        release_then_await(CHAINED)
-    else:
-        await_inputs(CHAINED)
+    await_inputs(CHAINED)
 
     v_low, v_high = tl.load(v_from, in_kv).to(tl.float32), tl.load(v_from + apart, in_kv).to(tl.float32)
     if v_eps is not None:

@@ -10,7 +10,7 @@ from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.weights.fp8 import FP8
 from tests.kernel_cases import attention_case, poisoned_output, relative_error
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("attention_settings")]
+pytestmark = pytest.mark.gpu
 BF16, GPU = torch.bfloat16, torch.device("cuda", 0)
 KEYS, PAGE, HEADS, KV_HEADS, DIMS = 100_000, 64, 8, 2, 128
 OP = PagedAttention(0, HEADS, KV_HEADS, DIMS)

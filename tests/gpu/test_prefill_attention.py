@@ -10,7 +10,7 @@ from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.weights.fp8 import FP8
 from tests.kernel_cases import attention_errors
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("attention_settings")]
+pytestmark = pytest.mark.gpu
 BF16, F16, GPU = torch.bfloat16, torch.float16, torch.device("cuda", 0)
 CHUNKS = [(0, 777), (1000, 301), (64, 2), (0, 128), (2222, 1), (0, 1), (383, 130)]
 GPT_OSS = PagedAttention(0, 64, 8, 64, learned_sinks=1)
@@ -32,5 +32,5 @@ def test_ragged_chunks_beside_decodes_and_padding(op, options):
     torch.manual_seed(0)
     span = prefill_tiles(GPU, BF16, op.head_dim).span(op.num_heads // op.num_kv_heads)
     options = {"dtype": BF16, "cache_dtype": FP8} | options
-    errors = attention_errors(op, [70, 900], CHUNKS, span=span, device=GPU, **options)
+    errors = attention_errors(op, [70, 900] * 10, CHUNKS, span=span, device=GPU, **options)
     assert all(error < 1e-2 for error in errors), errors

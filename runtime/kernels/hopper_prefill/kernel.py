@@ -14,14 +14,18 @@ LIFT = gl.constexpr(14)
 
 
 @gluon.jit
-def _start_scores(queries, k, C):
-    scores = gl.zeros([ROWS, C.KEYS], gl.float32, product_layout(C.KEYS))
-    return warpgroup_mma(queries, k.permute((1, 0)), scores, use_acc=False, is_async=True)
+def _start_scores(queries, k, HALF: gl.constexpr, C):
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.KEYS, 32 if C.SPLIT else 16])
+    scores, k = gl.zeros([ROWS, C.KEYS], gl.float32, layout), k.permute((1, 0))
+    if C.SPLIT:  # The small part comes first, since FP8 products are summed with few bits.
+        scores = warpgroup_mma(queries.index(2 + HALF), k, scores, use_acc=False, is_async=True)
+    return warpgroup_mma(queries.index(HALF), k, scores, use_acc=C.SPLIT, is_async=True)
 
 
 @gluon.jit
 def _softmax(scores, scale, peak, total, start, position, count, HALF: gl.constexpr, C):
     """As `online_softmax`, for the tile whose first key is `start`. Most tiles need no mask."""
+    scores = gl.convert_layout(scores, product_layout(C.KEYS), assert_trivial=True)
     masked = start + C.KEYS > position + 1
     if C.WINDOW:
         masked |= start < position + count - C.WINDOW
@@ -35,7 +39,7 @@ def _softmax(scores, scale, peak, total, start, position, count, HALF: gl.conste
             visible &= keys > own - C.WINDOW
         scores = gl.where(visible, scores, float("-inf"))
     new_peak = gl.maximum(peak, gl.max(scores, axis=1) * scale - LIFT)
-    weights = gl.exp2(scores * scale - new_peak[:, None])
+    weights = gl.exp2(scores * scale[:, None] - new_peak[:, None])
     decay = gl.exp2(peak - new_peak)
     return weights, decay, new_peak, total * decay + gl.sum(weights, axis=1)
 
@@ -65,7 +69,7 @@ def _await_stage(filled, used, C):
 def _attend(step, ring, queries, turns, source, out, scales, sink_logits, HALF: gl.constexpr, C):
     """Takes one half of each task's rows. A tile's softmax runs while the tile before is being summed."""
     keys, values, filled, emptied = ring
-    scale, out_scale, gate_gain = scales
+    score_scale, out_scale, gate_gain = scales
     operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(C.DIMS), 2)
     turn, used, beat = 0, 0, 0
     first, count, position, _table, kv_head = task(step, turn, C)
@@ -74,11 +78,11 @@ def _attend(step, ring, queries, turns, source, out, scales, sink_logits, HALF: 
         tiles, gap = tiles_of(position, count, C)
         following = task(step, turn + 1, C)
         peak, total = _no_keys_yet(sink_logits, kv_head, HALF, C)
-        load_queries(queries, source, first, count, position, kv_head, HALF, C)
+        scale = load_queries(queries, source, first, count, position, kv_head, HALF, C) * score_scale
         acc = gl.zeros([ROWS, C.DIMS], gl.float32, product_layout(C.DIMS))
 
         _await_stage(filled, used, C)
-        scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, keys.index(used % C.STAGES), C)])
+        scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, keys.index(used % C.STAGES), HALF, C)])
         mbarrier.arrive(emptied.index(used % C.STAGES))
         start = first_key(0, gap, C)
         weights, decay, peak, total = _softmax(scores, scale, peak, total, start, position, count, HALF, C)
@@ -90,7 +94,7 @@ def _attend(step, ring, queries, turns, source, out, scales, sink_logits, HALF: 
             if C.PINGPONG:  # The halves take turns at the tensor cores.
                 mbarrier.wait(turns.index(HALF), (beat + 1 - HALF) & 1)
                 beat += 1
-            scoring = _start_scores(queries, keys.index(stage), C)
+            scoring = _start_scores(queries, keys.index(stage), HALF, C)
             summing = warpgroup_mma(p, values.index(stage), _by_row(acc, decay, C), is_async=True)
             if C.PINGPONG:
                 mbarrier.arrive(turns.index(1 - HALF))
@@ -136,15 +140,16 @@ def hopper_prefill_kernel(
 ):  # fmt: skip
     """One program for each multiprocessor. Takes queries before their RoPE, and all keys from the cache."""
     WIDE: gl.constexpr = gl.float16 if cache.dtype.element_ty == gl.float8e4nv else cache.dtype.element_ty
-    upper, lower = _buffers(1, ROWS, WIDE, C).index(0), _buffers(1, ROWS, WIDE, C).index(0)
-    keys, values = _buffers(C.STAGES, C.KEYS, WIDE, C), _buffers(C.STAGES, C.KEYS, WIDE, C)
+    SCORED: gl.constexpr = gl.float8e4nv if C.SPLIT else WIDE
+    queries = _buffers(4 if C.SPLIT else 2, ROWS, SCORED, C)
+    keys, values = _buffers(C.STAGES, C.KEYS, SCORED, C), _buffers(C.STAGES, C.KEYS, WIDE, C)
     ring, turns = (keys, values, _barriers(C.STAGES, 1), _barriers(C.STAGES, 2)), _barriers(2, 1)
     step, source = (spans, num_spans, positions), (qkv, rope, qk_norm, q_gain, eps)
     scales = score_scale, out_scale, gate_gain
     gl.warp_specialize(
         [
-            (_attend, (step, ring, upper, turns, source, out, scales, sink_logits, gl.constexpr(0), C)),
-            (_attend, (step, ring, lower, turns, source, out, scales, sink_logits, gl.constexpr(1), C)),
+            (_attend, (step, ring, queries, turns, source, out, scales, sink_logits, gl.constexpr(0), C)),
+            (_attend, (step, ring, queries, turns, source, out, scales, sink_logits, gl.constexpr(1), C)),
             (load_tiles, (step, ring, qkv, cache, blocks, C)),
         ],
         [4, 4],

@@ -35,8 +35,9 @@ def _entries(piece, PLANE: gl.constexpr, EACH: gl.constexpr, ACROSS: gl.constexp
 
 @gluon.jit
 def _copy(buffer, pieces, PLANE: gl.constexpr, C):
+    EACH: gl.constexpr = 16 if C.SPLIT else 8
     for index in gl.static_range(len(pieces)):
-        entries, present = _entries(pieces[index], PLANE, 8, 8, C)
+        entries, present = _entries(pieces[index], PLANE, EACH, 4 if C.DIMS < 8 * EACH else 8, C)
         async_copy.async_copy_global_to_shared(buffer.slice(index * C.PIECE, C.PIECE), entries, present)
 
 
@@ -80,16 +81,20 @@ def load_tiles(step, ring, qkv, cache, blocks, C):
         _prefetch_queries(qkv, first, count, kv_head, C)
         for tile in range(tiles + 1):
             if FP8:
-                v, k = _fetch(earlier, 1, C), _fetch(pieces, 0, C)
+                v = _fetch(earlier, 1, C)
+            if FP8 and not C.SPLIT:
+                k = _fetch(pieces, 0, C)
             later = _pieces(head, blocks + table, first_key(tile + 1, gap, C), position, count, C)
             stage = used % C.STAGES
             mbarrier.wait(emptied.index(stage), (used // C.STAGES + 1) & 1)
             if FP8:
                 _widen(values.index(stage), v, C)
-                _widen(keys.index(stage), k, C)
+                if not C.SPLIT:
+                    _widen(keys.index(stage), k, C)
                 fence_async_shared()
             else:
                 _copy(values.index(stage), earlier, 1, C)
+            if C.SPLIT or not FP8:
                 _copy(keys.index(stage), pieces, 0, C)
                 async_copy.mbarrier_arrive(filled.index(stage))
             mbarrier.arrive(filled.index(stage))

@@ -43,7 +43,11 @@ def _rotate(q, angles, C):
 
 @gluon.jit
 def load_queries(queries, source, first, count, position, kv_head, HALF: gl.constexpr, C):
-    """Puts them in shared memory."""
+    """Puts them in shared memory, and returns what each row there is a multiple of.
+
+    Split, a query is an FP8 vector plus a second for what that rounded off. Together they are as exact as
+    bfloat16, and their two products take as long as one of 16 bits.
+    """
     qkv, rope, qk_norm, q_gain, eps = source
     rows, dims = indices(HALF, C.DIMS, _memory_layout(C.DIMS))
     q = gl.load(qkv + query_offsets(first, rows, kv_head, C) + dims, rows < count * C.GROUP, other=0.0)
@@ -51,8 +55,16 @@ def load_queries(queries, source, first, count, position, kv_head, HALF: gl.cons
     if C.NORMED:
         q *= gl.rsqrt(gl.sum(q * q, axis=1) / C.DIMS + eps)[:, None] * gl.load(qk_norm + dims)
     q = _rotate(q, rope + (position + gl.minimum(rows // C.GROUP, count - 1)) * C.ROTATED, C)
-    queries.store(q.to(queries.dtype))
+    unit = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, _memory_layout(C.DIMS)))
+    if C.SPLIT:
+        unit = gl.maximum(gl.max(gl.abs(q), axis=1), 1e-20) * (1 / 256)
+        q *= (1 / unit)[:, None]
+    rounded = q.to(queries.dtype)
+    queries.index(HALF).store(rounded)
+    if C.SPLIT:
+        queries.index(2 + HALF).store((q - rounded.to(gl.float32)).to(queries.dtype))
     fence_async_shared()
+    return gl.convert_layout(unit, gl.SliceLayout(1, product_layout(C.KEYS)))
 
 
 @gluon.jit

@@ -31,6 +31,7 @@ class Constants(NamedTuple):
     STAGES: gl.constexpr
     REGISTERS: gl.constexpr
     PINGPONG: gl.constexpr
+    SPLIT: gl.constexpr
 
 
 @gluon.jit

@@ -20,6 +20,7 @@ from tests.kernel_cases import attention_errors
 
 CASES = {
     "FP8 output": (PagedAttention(0, 4, 1, 128, k_scale=0.5, v_scale=2.0, output_scale=0.01), {}),
+    "split queries": (PagedAttention(0, 4, 1, 128, q_gain=3.0), {}),
     "learned sinks": (PagedAttention(0, 16, 2, 64, learned_sinks=1), {"window": (128, 0)}),
     "norm, gate, partial RoPE": (
         PagedAttention(0, 4, 2, 256, 0.5, q_gain=2.0, gate_gain=1.5),
@@ -36,7 +37,7 @@ def test_ragged_chunks_beside_a_decode_and_padding(op, options, monkeypatch):
     torch.manual_seed(0)
     mend_interpreter(monkeypatch)
     monkeypatch.setattr(tuning, "is_hopper", lambda device: True)
-    monkeypatch.setattr(tuning, "HOPPER_PREFILL", tuning.PREFILL_CANDIDATES)
+    monkeypatch.setitem(tuning.HOPPER_PREFILL, (128, 2), tuning.HopperTiles(128, 2, 208))
     monkeypatch.setattr(launch, "hopper_prefill_kernel", Kernel(launch.hopper_prefill_kernel))
     monkeypatch.setattr("llmctl.runtime.kernels.attention.prefill_attention_kernel", None)
     group, cpu = op.num_heads // op.num_kv_heads, torch.device("cpu")
@@ -47,12 +48,10 @@ def test_ragged_chunks_beside_a_decode_and_padding(op, options, monkeypatch):
 
 
 @pytest.mark.heavy
-def test_the_candidates_compile_and_fit():
+def test_it_compiles_and_fits():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     script = """
-from llmctl.runtime.kernels.tuning import attention
 from tools import other_gpus
-attention.HOPPER_DECODE, attention.HOPPER_PREFILL = attention.DECODE_CANDIDATE, attention.PREFILL_CANDIDATES
 found = list(other_gpus.variants(90, ["auto"], once=True))
 assert "hopper_prefill_kernel" in {it.kernel for it in found}
 assert not (faults := [it for it in found if it.error or it.shared > 232_448]), faults
