@@ -1,25 +1,21 @@
 """Seconds from process start to the first token of the 8B shape: with nothing cached, then again.
 
-python -m tools.startup [RECIPE]
+python -m tools.startup
 """
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 
-from tools.host_settings import command
-
-RECIPE = "llama-3.1-8b-fp8-random.yaml"
+COMMAND = ["llmctl", "run", "--recipe", "llama-3.1-8b-fp8-random.yaml", "--input", "-", "--max-tokens", "1"]
 
 
-def seconds_to_first_token(recipe: str, caches: str) -> float:
+def seconds_to_first_token(caches: str) -> float:
     places = {name: f"{caches}/{name}" for name in ("LLMCTL_HOME", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
-    words = [*command("llmctl"), "run", "--recipe", recipe, "--input", "-", "--max-tokens", "1"]
     start = time.perf_counter()
     with subprocess.Popen(
-        words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | places
+        COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | places
     ) as run:
         run.stdin.write(b'{"input_ids": [1, 2, 3, 4]}\n')
         run.stdin.close()
@@ -33,5 +29,4 @@ def seconds_to_first_token(recipe: str, caches: str) -> float:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as caches:
         for state in ("nothing cached", "kernels compiled"):
-            seconds = seconds_to_first_token(sys.argv[1] if sys.argv[1:] else RECIPE, caches)
-            print(f"{state}: {seconds:.1f} s", flush=True)
+            print(f"{state}: {seconds_to_first_token(caches):.1f} s", flush=True)

@@ -14,7 +14,6 @@ from llmctl.runtime.engine.ranks import job_for, meet_ranks
 from llmctl.runtime.host import machine
 from llmctl.runtime.host.collection import importing
 from llmctl.runtime.host.team import ALONE
-from llmctl.runtime.host.tuning import HOST
 from llmctl.runtime.parallel.leader import Leader
 from llmctl.runtime.parallel.spawn import spawn
 from llmctl.runtime.text.tokenizer import Tokenizer, load_tokenizer
@@ -75,6 +74,6 @@ def _importing_torch(*, alone: bool) -> Iterator[None]:
         yield
         return
     with importing(), ThreadPoolExecutor() as pool:
-        if HOST.early_setup and alone and machine.find_gpu():
+        if alone and machine.find_gpu():
             pool.submit(machine.open_first_gpu)
         yield

@@ -3,14 +3,12 @@
 import numpy as np
 import torch
 
-from llmctl.runtime.host.tuning import HOST
-
 
 def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values)
     if device.type != "cuda":
         return tensor
-    if not (HOST.pinned_masks and tensor.is_pinned()):
+    if not tensor.is_pinned():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         np.copyto(
             tensor.numpy(), values
@@ -19,10 +17,8 @@ def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def staging_words(shape: tuple[int, int], device: torch.device) -> np.ndarray:
-    """`to_device` may read these in place, so they must be kept as they are until it has."""
-    return torch.empty(
-        shape, dtype=torch.int32, pin_memory=HOST.pinned_masks and device.type == "cuda"
-    ).numpy()
+    """`to_device` reads these in place, so they must be kept as they are until it has."""
+    return torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda").numpy()
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:

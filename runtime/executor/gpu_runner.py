@@ -8,7 +8,6 @@ import torch
 
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.backends.base import Backend
-from llmctl.runtime.backends.device import device_name
 from llmctl.runtime.executor.batch import Shape, bare_step
 from llmctl.runtime.executor.cuda_graphs import alias, capture
 from llmctl.runtime.executor.draw_graphs import DrawGraphs
@@ -18,8 +17,6 @@ from llmctl.runtime.executor.rehearsals import rehearsals, step_of, tree_step
 from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host.collection import no_collection
-from llmctl.runtime.host.tuning import HOST
-from llmctl.runtime.kernels.precompile import precompile
 from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
@@ -65,9 +62,6 @@ class GpuRunner(Runner):
     def rehearse(self) -> int:
         setup, graph_bytes, adapted = self.setup, 0, self._expects_adapters
         device, checkpoint = setup.device, setup.checkpoint
-        if HOST.parallel_compile and self._is_plain:
-            name = device_name(device), checkpoint.config, sorted(checkpoint.algos), setup.dtype, adapted
-            precompile(self._dry_run, repr(name), device)
         torch.cuda.empty_cache()
         # Graphs share a pool of their own, as large as the largest needs.
         if shapes := self._shapes_to_capture():
@@ -84,7 +78,7 @@ class GpuRunner(Runner):
         super().allocate(plan)
         self._graph_pool = torch.cuda.graph_pool_handle()
         with torch.cuda.stream(self._stream), torch.no_grad():
-            if HOST.draw_graphs and not self._drafts and (not self.drafter or self.drafter.capturable):
+            if not self._drafts and (not self.drafter or self.drafter.capturable):
                 self._draw_graphs = DrawGraphs(self.setup, self._inputs, self.drafter)
             self._capture_all(adapted=False)
             if self._expects_adapters:
@@ -141,13 +135,6 @@ class GpuRunner(Runner):
             self.forward(step)
             self.sample(plan).wait()
 
-    def _dry_run(self) -> None:
-        self._rehearse_kernels()
-        for shape in self._shapes_to_capture():
-            if shape.tokens.bit_count() == 1:
-                with torch.cuda.stream(self._stream), torch.no_grad():
-                    self._run_padding(shape)
-
     def _open_pool(self) -> AdapterPool:
         """Steps with adapters get graphs of their own, so that the others pay nothing for them."""
         self._stream.synchronize()
@@ -175,11 +162,11 @@ class GpuRunner(Runner):
 
     def _capture_all(self, *, adapted: bool) -> None:
         shapes = [shape._replace(adapted=adapted) for shape in self._shapes_to_capture()]
-        kinds, every_shape = set[tuple[bool, bool]](), not (HOST.few_warm_ups and self._is_plain)
+        kinds = set[tuple[bool, bool]]()
         with no_collection():  # Collecting another engine's graphs would spoil a capture.
             for shape in sorted(shapes, reverse=True):
-                # Whatever a library sets up for a new shape must not be captured.
-                if (kind := (shape.spans > 0, shape.trees)) not in kinds or every_shape:
+                # Whatever a library sets up must not be captured. Triton and cuBLAS need one run for all shapes.
+                if (kind := (shape.spans > 0, shape.trees)) not in kinds or not self._is_plain:
                     kinds.add(kind)
                     self._run_padding(shape)
                 with capture(self._graph_pool) as graph:

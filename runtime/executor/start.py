@@ -30,7 +30,6 @@ from llmctl.runtime.executor.drafters.choice import load_drafter
 from llmctl.runtime.executor.inproc_client import InprocClient
 from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host.team import ALONE, Team
-from llmctl.runtime.host.tuning import HOST
 from llmctl.runtime.lora.adapter import projections
 from llmctl.runtime.lora.pool import rank_bytes
 from llmctl.runtime.models.setup import Setup
@@ -116,8 +115,8 @@ def plan_memory(
 def _waking_triton(device: torch.device) -> Iterator[None]:
     """On a thread, while the weights load."""
     with ThreadPoolExecutor() as pool:
-        if HOST.early_setup and device.type == "cuda":
-            from llmctl.runtime.kernels.precompile import wake_triton
+        if device.type == "cuda":
+            from llmctl.runtime.kernels.waking import wake_triton
 
             pool.submit(wake_triton, device)
         yield

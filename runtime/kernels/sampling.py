@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from llmctl.runtime.host.tuning import HOST
 from llmctl.runtime.kernels.common import await_inputs, chained, multiprocessors
 
 INF = tl.constexpr(float("inf"))
@@ -108,19 +107,16 @@ def sample_kernel(
 ):
     """Each filter is a floor under the logits; Gumbel noise then picks among the rest.
 
-    With `notes`, a row may have several parts. Their programs find the same floor, and the last to end
-    compares their picks.
+    If a row has several parts, their programs find the same floor, and the last to end compares their picks.
     """
     row = logits + tl.program_id(0).to(tl.int64) * VOCAB
     settings += tl.program_id(0) * 8
-    lanes, part, parts = tl.arange(0, LANES), 0, 1
-    if notes is not None:
-        notes += tl.program_id(0) * NOTES
-        part, parts = tl.program_id(1), tl.num_programs(1)
+    notes += tl.program_id(0) * NOTES
+    lanes, part, parts = tl.arange(0, LANES), tl.program_id(1), tl.num_programs(1)
     await_inputs(CHAINED)
     temperature = tl.load(settings).to(tl.float32, bitcast=True)
 
-    if notes is None or (parts == 1) | ((temperature > 0) & (tl.load(settings + 3) > 0)):
+    if (parts == 1) | ((temperature > 0) & (tl.load(settings + 3) > 0)):
         best, best_ids = _scan(row, 0, LANES, VOCAB, LANES)  # Top-k needs every lane's maximum.
     else:
         best, best_ids = _noted(notes + PEAKS, LANES)
@@ -155,7 +151,7 @@ def sample_kernel(
             uniform = ((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)
             x = tl.where(x >= floor, (x - peak) * sharpness - tl.log2(-tl.log(uniform)), -INF)
             best, best_ids = tl.maximum(best, x), tl.where(x > best, start + lanes, best_ids)
-        if notes is not None and parts > 1:
+        if parts > 1:
             _note(notes + WINNERS, best, best_ids, VOCAB)
             tl.debug_barrier()
             is_last = tl.atomic_add(notes + NUM_DONE, 1) == parts - 1
@@ -202,10 +198,8 @@ def sample(logits: torch.Tensor, settings: torch.Tensor, out: torch.Tensor | Non
     rows, vocab = logits.shape
     draws = settings.new_empty((rows, 2)) if out is None else out
     lanes, options = min(4096, triton.next_power_of_2(vocab)), chained(logits.device)
-    notes, parts = None, 1
-    if HOST.spread_draws:
-        notes, idle = settings.new_empty((rows, NOTES.value)), multiprocessors(logits.device) // max(rows, 1)
-        parts = max(1, min(idle, triton.cdiv(vocab, lanes), MOST_PARTS.value))
+    notes, idle = settings.new_empty((rows, NOTES.value)), multiprocessors(logits.device) // max(rows, 1)
+    parts = max(1, min(idle, triton.cdiv(vocab, lanes), MOST_PARTS.value))
     if parts > 1:
         peaks_kernel[(rows, parts)](notes, logits, vocab, lanes, num_warps=16, **options)
     sample_kernel[(rows, parts)](draws, logits, settings, notes, vocab, lanes, num_warps=16, **options)

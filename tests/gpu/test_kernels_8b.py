@@ -5,8 +5,6 @@ import random
 import pytest
 import torch
 
-from llmctl.runtime.host.tuning import HOST
-
 pytest.importorskip("triton")
 
 from llmctl.runtime.backends import plain_ops
@@ -94,9 +92,8 @@ def test_norm_and_activation(scale):
     )
 
 
-@pytest.mark.parametrize(("rows", "spread"), [(70, False), (70, True), (20, True), (3, True), (1, True)])
-def test_sampling(rows, spread, monkeypatch):
-    monkeypatch.setattr(HOST, "spread_draws", spread)
+@pytest.mark.parametrize("rows", [1, 3, 20, 70])
+def test_sampling(rows):
     options = [{}, {"temperature": 0.8}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 9000}]
     params = [SamplingParams(**option) for option in options * 14]
     logits = random_tensor((len(params), 128256), BF16, GPU, 2.0)

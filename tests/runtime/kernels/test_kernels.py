@@ -1,11 +1,7 @@
 """Each Triton kernel against its plain reference: in the interpreter on a CPU, compiled on a GPU."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
-
-from llmctl.runtime.host.tuning import HOST
 
 pytest.importorskip("triton")
 
@@ -181,15 +177,10 @@ def test_what_lies_beyond_an_inputs_rows_changes_nothing(count):
 
 def sample_by(rows, logits, settings):
     """With few rows, each is spread over several programs."""
-    with patch.object(HOST, "spread_draws", True):
-        return torch.cat(
-            [sample(*each) for each in zip(logits.split(rows), settings.split(rows), strict=True)]
-        )
+    return torch.cat([sample(*each) for each in zip(logits.split(rows), settings.split(rows), strict=True)])
 
 
-@pytest.mark.parametrize(
-    ("vocab", "dtype", "rows"), [(50, F32, 0), (5000, F16, 0), (50, F32, 27), (9000, F16, 2)]
-)
+@pytest.mark.parametrize(("vocab", "dtype", "rows"), [(50, F32, 27), (5000, F16, 27), (9000, F16, 2)])
 def test_sampling_matches_token_for_token(vocab, dtype, rows):
     options = [
         {},
@@ -207,7 +198,7 @@ def test_sampling_matches_token_for_token(vocab, dtype, rows):
     logits[:, 3] = -torch.inf
     logits[0, [9, 30, -1]] = logits[9, [-1, vocab // 2]] = 50  # A tie goes to the first.
     settings = sampling_settings(params, vocab, DEVICE)
-    got = sample_by(rows, logits, settings) if rows else sample(logits, settings)
+    got = sample_by(rows, logits, settings)
     expected = sample_reference(logits, settings)
     assert got[:, 0].tolist() == expected[:, 0].tolist()
     torch.testing.assert_close(got.view(F32)[:, 1], expected.view(F32)[:, 1], atol=1e-4, rtol=1e-5)

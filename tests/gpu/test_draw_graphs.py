@@ -1,13 +1,11 @@
-"""No way of saving the host's time changes a token."""
+"""Sampling in graphs changes no token."""
 
 from contextlib import closing
-from dataclasses import asdict
 
 import pytest
 import torch
 
 from llmctl import SamplingParams
-from llmctl.runtime.host.tuning import HOST
 from tests.guided_cases import PERSON, save_guided_model
 from tests.runtime.helpers import NGRAM, drain, random_prompts, start, tokens_of
 
@@ -28,9 +26,7 @@ def tokens_on(device, folder, runtime):
 
 
 @pytest.mark.parametrize("runtime", [NGRAM, {}], ids=["ngram", "plain"])
-@pytest.mark.parametrize("setting", list(asdict(HOST)))
-def test_the_tokens_are_those_of_the_cpu(setting, runtime, tmp_path, monkeypatch):
+def test_the_tokens_are_those_of_the_cpu(runtime, tmp_path):
     folder = save_guided_model(tmp_path)
     expected = tokens_on(torch.device("cpu"), folder, {})
-    monkeypatch.setattr(HOST, setting, True)
     assert tokens_on(None, folder, runtime) == expected
