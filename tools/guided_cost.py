@@ -108,7 +108,9 @@ def mask_times(grammars: list[Grammar], texts: list[list[int]]) -> str:
         for sequence, text in zip(sequences, texts, strict=True):
             sequence.tokens, sequence.num_in_flight = array("i", text[:position]), 1
         started = time.process_time(), time.thread_time()
-        _, failed = masker.plan(step, sequences)
+        masks = masker.start(step, sequences)
+        assert masks
+        _, failed = masks.finish()
         seconds.append((time.process_time() - started[0], time.thread_time() - started[1]))
         assert not failed, failed
     return "{:.2f} over all threads, {:.2f} on the executor's".format(*1e3 * np.mean(seconds, axis=0))
@@ -149,14 +151,6 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int, repeats: int
     gc.freeze()  # As the server does.
 
     closing = {tokenizer.encode('"', add_special_tokens=False)[0]: 10.0}
-    make_masks, mask_seconds = client.executor.guidance.masks, list[float]()
-
-    def timed_masks(*arguments: Any) -> Any:
-        started, masks = time.perf_counter(), make_masks(*arguments)
-        mask_seconds.append(time.perf_counter() - started)
-        return masks
-
-    client.executor.guidance.masks = timed_masks
 
     def timed(name: str, string: dict[str, Any] | None, first: int = 0, length: int = LENGTH) -> float:
         """Tokens a second, from the first submission to the last token. `first` numbers the schemas."""
@@ -174,7 +168,6 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int, repeats: int
             )
             for n, form in enumerate(forms)
         ]
-        mask_seconds.clear()
         started = time.perf_counter()
         outputs = [client.submit(*each).outputs[0] for each in zip(prompts, params, strict=True)]
         while client.has_work:
@@ -184,8 +177,7 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int, repeats: int
         print(
             f"  {name:30} {count / seconds:7,.0f} tokens/s, {count:,} tokens; first token after "
             f"{1e3 * (outputs[-1].token_times[0] - started):.0f} ms, "
-            f"step p50 {np.median(steps):.2f} ms, p99 {np.percentile(steps, 99):.2f}; "
-            f"masks p50 {1e3 * np.median(mask_seconds):.2f} ms, mean {1e3 * np.mean(mask_seconds):.2f}",
+            f"step p50 {np.median(steps):.2f} ms, p99 {np.percentile(steps, 99):.2f}",
             flush=True,
         )
         return count / seconds

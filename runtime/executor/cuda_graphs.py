@@ -1,10 +1,21 @@
-"""Capturing CUDA graphs."""
+"""CUDA's streams and graphs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Quicker than `torch.cuda.stream`, which asks several times whether there is a GPU."""
+    before = torch.cuda.current_stream(torch.cuda.current_device())
+    torch.cuda.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.cuda.set_stream(before)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 from llmctl.recipes.errors import InputError, LlmctlError
 from llmctl.runtime.backends.base import Backend
 from llmctl.runtime.executor.batch import Shape, bare_step
-from llmctl.runtime.executor.cuda_graphs import alias, capture
+from llmctl.runtime.executor.cuda_graphs import alias, capture, on_stream
 from llmctl.runtime.executor.draw_graphs import DrawGraphs
 from llmctl.runtime.executor.graph_shapes import graph_shapes
 from llmctl.runtime.executor.probes import logit_error
@@ -87,7 +87,7 @@ class GpuRunner(Runner):
                 self._check_replay()
 
     def forward(self, step: Step) -> None:
-        with torch.cuda.stream(self._stream):
+        with on_stream(self._stream):
             super().forward(step)
 
     def logits(self) -> torch.Tensor:
@@ -95,7 +95,7 @@ class GpuRunner(Runner):
         return super().logits()
 
     def sample(self, plan: SamplePlan) -> Sampled:
-        with torch.cuda.stream(self._stream):
+        with on_stream(self._stream):
             return super().sample(plan)
 
     def close(self) -> None:
@@ -113,7 +113,7 @@ class GpuRunner(Runner):
 
     def _mark_end(self) -> Callable[[], float]:
         event, launched = torch.cuda.Event(enable_timing=True), time.perf_counter()
-        event.record()
+        event.record(self._stream)
 
         def wait() -> float:
             """If the host comes late, the GPU's clock gives the time since the end of the step before."""
@@ -165,7 +165,7 @@ class GpuRunner(Runner):
         kinds = set[tuple[bool, bool]]()
         with no_collection():  # Collecting another engine's graphs would spoil a capture.
             for shape in sorted(shapes, reverse=True):
-                # Whatever a library sets up must not be captured. Triton and cuBLAS need one run for all shapes.
+                # Whatever a library sets up must not be captured. For plain kernels, one run will do.
                 if (kind := (shape.spans > 0, shape.trees)) not in kinds or not self._is_plain:
                     kinds.add(kind)
                     self._run_padding(shape)

@@ -10,14 +10,13 @@ from llmctl.recipes.errors import InputError
 from llmctl.runtime.executor.copies import staging_words
 from llmctl.runtime.executor.intake import end_tokens
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.sample_plan import MaskedRows
 from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.scheduler.step import Step
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llmctl.runtime.executor.grammar_compiler import Compiler
-    from llmctl.runtime.scheduler.masks import Masker
+    from llmctl.runtime.scheduler.masks import Masker, Masks
     from llmctl.runtime.text.bounded_strings import Grammar
 
 IDLE_SECONDS = 0.002
@@ -58,18 +57,14 @@ class Guidance:
         if (future := self.compiling.pop(request_id, None)) and future not in self.compiling.values():
             future.cancel()
 
-    def masks(self, step: Step, sequences: list[Sequence]) -> tuple[MaskedRows | None, dict[int, str]]:
-        """A step's masks, and the errors of the requests whose grammar has failed."""
-        if not self._masker:
-            return None, {}
-        masked, failed = self._masker.plan(step, sequences)
-        return masked, {
-            each.request_id: f"the grammar can't be followed: {why}" for each, why in failed.items()
-        }
+    def start_masks(self, step: Step, sequences: list[Sequence]) -> "Masks | None":
+        return self._masker.start(step, sequences) if self._masker else None
 
     def close(self) -> None:
         if self._compiler:
             self._compiler.close()
+        if self._masker:
+            self._masker.close()
         self._compiler = self._masker = None
 
     def _started(self) -> "Compiler":

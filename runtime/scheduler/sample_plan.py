@@ -125,7 +125,7 @@ def plan_scores(step: Step, sequences: list[Sequence]) -> list[tuple[Sequence, S
 def rehearsal(step: Step, vocab_size: int) -> SamplePlan:
     """The plan that runs every kernel of sampling, and takes the most memory that this step's could."""
     count, spare = min(step.num_draws, ROWS_AT_ONCE), len(step.settings)
-    rows, penalties = np.arange(count), np.array([NO_PENALTIES] * count, np.float32)
+    rows, penalties = np.arange(count)[::-1].copy(), np.array([NO_PENALTIES] * count, np.float32)
     counts = [Counts(spare, rows[:1], np.ones(1, np.int16))]
     edited = EditedRows(rows, rows[:1], np.zeros(1, np.float32), np.full(count, spare), penalties, counts, 1)
     targets = np.zeros(min(step.num_logits, ROWS_AT_ONCE), np.int64)
@@ -142,7 +142,10 @@ def rehearsed_proposal(max_draft_len: int) -> Proposal:
 def _edited(rows: list[tuple[int, Sequence]], vocab_size: int, spare_slot: int) -> EditedRows:
     sequences = [sequence for _, sequence in rows]
     edits = (
-        each.rules.edits(each.tokens, must_end=each.matcher is not None and each.matcher.is_stopped())
+        each.rules.edits(
+            each.tokens,
+            must_end=bool(each.sampling.min_tokens and each.matcher and each.matcher.is_stopped()),
+        )
         for each in sequences
         if each.rules
     )

@@ -23,6 +23,7 @@ AMPLE = 30
 PROBE = "~"
 """In a schema that never names it, only a free string takes this character."""
 _PLAIN = re.compile(r'[^"\\\x00-\x1f\x7f\udc80-\udcff]+')
+_OPENS = re.compile(rb'["\\\x80-\xff]')
 _USUAL_OPTIONS = {"whitespace_pattern": WHITESPACE}, {"whitespace_flexible": False}
 
 
@@ -41,6 +42,8 @@ class ShortVocabulary:
         self.plain_masks = np.packbits(fitting, axis=1, bitorder="little").view(np.int32)
         """By the characters that are left, the plain tokens that fit."""
         self.spellings = [tuple(self(texts[each])) if lengths[each] else (each,) for each in ids]
+        self.openers = {each for each in ids if not lengths[each] and _OPENS.search(texts[each])}
+        """The tokens that may start a string, or end a character that began in the token before."""
         self.probes = self(PROBE.encode()) * AMPLE
         self.tokens = [b"" if length else text for text, length in zip(texts, lengths, strict=True)]
         self.eos_token_id = whole.eos_token
@@ -73,18 +76,22 @@ class Shortcut:
     vocabulary: ShortVocabulary
     matcher: LLMatcher
     num_matched: int = 0
+    room: int = 0
+    """The characters that the string had left when it was last asked, up to `AMPLE`."""
 
     def copy(self, prompt_len: int) -> "Shortcut":
         return Shortcut(self.vocabulary, self.matcher.deep_copy(), prompt_len)
 
     def plain_mask(self, first: LLMatcher, tokens: "array[int]") -> np.ndarray | None:
         """If the first matcher, after these tokens, is near a string's bound: what this one's mask lacks."""
-        if not 0 < (room := first.validate_tokens(self.vocabulary.probes)) < AMPLE:
+        if self.room or (tokens and tokens[-1] in self.vocabulary.openers):
+            self.room = first.validate_tokens(self.vocabulary.probes)
+        if not 0 < self.room < AMPLE:
             return None
         spelled = map(self.vocabulary.spellings.__getitem__, tokens[self.num_matched :])
         self.matcher.consume_tokens(list(chain.from_iterable(spelled)))
         self.num_matched = len(tokens)
-        return None if self.matcher.is_error() else self.vocabulary.plain_masks[room]
+        return None if self.matcher.is_error() else self.vocabulary.plain_masks[self.room]
 
 
 class Grammar(NamedTuple):
