@@ -7,6 +7,7 @@ import numpy as np
 from llmctl.runtime.executor.batch import bare_step
 from llmctl.runtime.kernels.tuning.linear import LINEAR_TIERS
 from llmctl.runtime.kernels.tuning.lora import ADAPTED_TIERS
+from llmctl.runtime.kernels.tuning.streaming import STREAM_TIERS
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.adapter_pages import StepAdapters
 from llmctl.runtime.scheduler.drafting import Draft
@@ -20,7 +21,7 @@ def rehearsals(
     """A step for each tier of the kernels' settings, and for each kind of draft."""
     limits, drafts = setup.limits, setup.options.speculative_config
     for kind in dict.fromkeys((adapted, False)):
-        tiers = 1, 3, *LINEAR_TIERS, *(ADAPTED_TIERS if kind else ())
+        tiers = 1, *STREAM_TIERS, *LINEAR_TIERS, *(ADAPTED_TIERS if kind else ())
         for tokens in sorted({min(rows, limits.max_num_tokens) for rows in tiers}, reverse=True):
             step = step_of(setup, tokens, adapted=kind)
             yield step, rehearsal(step, setup.checkpoint.config.vocab_size) if edits else SamplePlan()

@@ -44,6 +44,14 @@ def new_rows(like: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor
     return like.new_empty((rows, width), dtype=dtype)[: len(like)]
 
 
+def room_of(x: torch.Tensor) -> int:
+    """The rows that its storage has. TMA reads rows far faster than it fills in those beyond a tensor's end.
+
+    Whatever the extra rows hold reaches only rows of a GEMM's result that are not stored.
+    """
+    return (x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset())) // x.shape[1]
+
+
 @triton.jit
 def await_inputs(CHAINED: tl.constexpr):
     """Every program calls this before it touches memory that an earlier kernel writes or reads."""

@@ -155,7 +155,7 @@ def test_paged_attention(op, window, dtype, cache_dtype, limit, kind, monkeypatc
 @pytest.mark.parametrize(
     ("count", "tiles"),
     [
-        (3, LinearTiles(16, 32, 64, 4, 2)),
+        (3, LinearTiles(16, 32, 64, 4, 2, band=1)),
         (150, LinearTiles(64, 64, 64, 4, 2, band=2, resident=1)),
     ],
 )
