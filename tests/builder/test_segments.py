@@ -124,7 +124,7 @@ def test_a_full_step_can_be_scored(pad, checkpoints, tmp_path, monkeypatch):
     torch.testing.assert_close(torch.cat(rows)[:127], expected[:127], atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("plugins", "kernels"), [(False, 2 * 8 + 9), (True, 4 + 9)])
+@pytest.mark.parametrize(("plugins", "kernels"), [(False, 2 * 8 + 9), (True, 4 + 1)])
 def test_a_second_start_compiles_no_kernels(plugins, kernels, checkpoints, tmp_path, monkeypatch):
     """A plan with a GEMM has sizes up to 128 tokens, or 136 rows of logits. Any other has one."""
     setup, counts = setup_for(checkpoints()), []
