@@ -39,12 +39,20 @@ class GemvTiles(NamedTuple):
     warps: int
 
 
+class BlockTiles(NamedTuple):
+    rows: int
+    warps: int
+    stages: int
+
+
 class ExpertTiles(NamedTuple):
     router: RouterTiles
     gate_up: GemmTiles
     down: GemmTiles
     gemvs: tuple[GemvTiles, GemvTiles] | None = None
     """If there are such, they take the place of the two GEMMs."""
+    blocks: tuple[BlockTiles, BlockTiles] | None = None
+    """Likewise, for `block_experts`."""
 
 
 _T = GemmTiles
@@ -76,6 +84,8 @@ TIERS = {
 }
 TIERS[Encoding.FP8_DYNAMIC] = TIERS[Encoding.FP8_BLOCKS]
 TIERS[Encoding.NVFP4] = TIERS[Encoding.INT4] = TIERS[Encoding.MXFP4]
+BLOCK_ROWS, BLOCK_TILES = 52, (BlockTiles(128, 8, 4), BlockTiles(64, 4, 4))
+"""Beyond so many rows for the average expert, `block_experts` runs with these tiles."""
 # Up to so many rows: the tiles of a narrow and of a wide dense GEMM with weights in blocks.
 _THIN, _TALL = _T(16, 64, 512, 4, 4), _T(64, 128, 128, 4, 3, tma=True)
 DENSE_TIERS = {
@@ -110,7 +120,8 @@ def expert_tiles(
         gemvs = (first, second) if first and second else None
     if is_hopper(weights.weight.device) and dtype != torch.float32:
         tiers = TIERS[weights.encoding].items()
-        return ExpertTiles(router, *next(pair for most, pair in tiers if rows <= most), gemvs)
+        blocks = BLOCK_TILES if rows > BLOCK_ROWS and _has_whole_blocks(weights, tokens * top_k) else None
+        return ExpertTiles(router, *next(pair for most, pair in tiers if rows <= most), gemvs, blocks)
     tiles = _modest(rows, weights)
     return ExpertTiles(router._replace(rows=16, columns=32, stages=2), tiles, tiles, gemvs)
 
@@ -136,6 +147,13 @@ def gemv_tiles(weights: ExpertWeights, rows: int = 1) -> GemvTiles | None:
     if weights.encoding != Encoding.FP8_BLOCKS or width % 16 or depth % 128:
         return None
     return next((pair[parts - 1] for most, pair in GEMV_TIERS.items() if rows * depth <= most), None)
+
+
+def _has_whole_blocks(weights: ExpertWeights, assignments: int) -> bool:
+    """And nothing else, and activations whose offsets fit 32 bits."""
+    sizes = weights.weight.shape[2:]
+    plain = weights.encoding == Encoding.FP8_BLOCKS and weights.bias is None
+    return plain and not any(size % 128 for size in sizes) and assignments * max(sizes) < 2**31
 
 
 def _modest(rows: float, weights: ExpertWeights) -> GemmTiles:
