@@ -56,6 +56,12 @@ class ExpertTiles(NamedTuple):
 
 
 _T = GemmTiles
+_SQUARE = _T(128, 128, 128, 8, 3)
+_FEW_PACKED = {
+    10: (_T(16, 64, 128, 4, 4), _T(16, 64, 128, 4, 6)),
+    20: (_T(32, 64, 128, 4, 4), _T(32, 64, 128, 4, 4)),
+    52: (_T(64, 64, 128, 4, 3), _T(64, 128, 128, 4, 3)),
+}
 # Up to so many rows for the average expert: the tiles of gate and up, and of down.
 TIERS = {
     Encoding.PLAIN: {
@@ -75,15 +81,10 @@ TIERS = {
         52: (_T(64, 128, 128, 8, 4), _T(64, 128, 128, 4, 3)),
         2**31: (_T(128, 128, 128, 8, 3), _T(64, 128, 128, 4, 3)),
     },
-    Encoding.MXFP4: {
-        10: (_T(16, 64, 128, 4, 4), _T(16, 64, 128, 4, 6)),
-        20: (_T(32, 64, 128, 4, 4), _T(32, 64, 128, 4, 4)),
-        52: (_T(64, 64, 128, 4, 3), _T(64, 128, 128, 4, 3)),
-        2**31: (_T(128, 128, 128, 8, 3), _T(128, 128, 128, 8, 3)),
-    },
+    Encoding.MXFP4: {**_FEW_PACKED, 512: (_SQUARE, _SQUARE), 2**31: (_SQUARE, _T(256, 128, 128, 8, 3))},
 }
 TIERS[Encoding.FP8_DYNAMIC] = TIERS[Encoding.FP8_BLOCKS]
-TIERS[Encoding.NVFP4] = TIERS[Encoding.INT4] = TIERS[Encoding.MXFP4]
+TIERS[Encoding.NVFP4] = TIERS[Encoding.INT4] = {**_FEW_PACKED, 2**31: (_SQUARE, _SQUARE)}
 BLOCK_ROWS, BLOCK_TILES = 52, (BlockTiles(128, 8, 4), BlockTiles(64, 4, 4))
 """Beyond so many rows for the average expert, `block_experts` runs with these tiles."""
 # Up to so many rows: the tiles of a narrow and of a wide dense GEMM with weights in blocks.
