@@ -10,9 +10,7 @@ def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
         return tensor
     if not tensor.is_pinned():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        np.copyto(
-            tensor.numpy(), values
-        )  # For masks, PyTorch would wake threads that then spin on every core.
+        np.copyto(tensor.numpy(), values)  # PyTorch would wake threads that then spin on every core.
     return tensor.to(device, non_blocking=True)
 
 
