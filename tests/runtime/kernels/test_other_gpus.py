@@ -15,7 +15,7 @@ KERNELS = {
     for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
 }
 HOPPER_ONLY = {"tiled_linear_kernel", "lora_linear_kernel"}
-HOPPER_ONLY |= {"streaming_gemm_kernel", "sum_shares_kernel"}
+HOPPER_ONLY |= {"streaming_gemm_kernel", "sum_shares_kernel", "block_gate_up_kernel", "block_down_kernel"}
 TARGETS = ["sm75", "sm80", "sm86", "sm89", "sm100", "sm120"]
 
 
