@@ -1,9 +1,6 @@
 """Starting an executor on an engine folder."""
 
-import sys
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Literal
 
 from llmctl.recipes.schema import Recipe
@@ -11,8 +8,6 @@ from llmctl.runtime.artifact.folder import EngineFolder
 from llmctl.runtime.artifact.manifest import CHECKPOINT
 from llmctl.runtime.checkpoint.shard import check_divides
 from llmctl.runtime.engine.ranks import job_for, meet_ranks
-from llmctl.runtime.host import machine
-from llmctl.runtime.host.collection import importing
 from llmctl.runtime.host.team import ALONE
 from llmctl.runtime.parallel.leader import Leader
 from llmctl.runtime.parallel.spawn import spawn
@@ -49,10 +44,9 @@ class Engine(EngineFolder):
                     ranks, spawned = spawn(size), True
                     on_failure.callback(ranks.close)
 
-            with _importing_torch(alone=not ranks):
-                from llmctl.runtime.engine.loading import load_runner
-                from llmctl.runtime.executor.inproc_client import InprocClient
-                from llmctl.runtime.parallel.jobs import lead
+            from llmctl.runtime.engine.loading import load_runner
+            from llmctl.runtime.executor.inproc_client import InprocClient
+            from llmctl.runtime.parallel.jobs import lead
 
             if isinstance(tokenizer, str):
                 tokenizer = load_tokenizer(self.checkpoint.folder, recipe.trust_remote_code)
@@ -65,15 +59,3 @@ class Engine(EngineFolder):
             executor = InprocClient(runner, plan, tokenizer)
             on_failure.pop_all()
         return executor
-
-
-@contextmanager
-def _importing_torch(*, alone: bool) -> Iterator[None]:
-    """Meanwhile, the driver makes the context that a lone rank will use."""
-    if "torch" in sys.modules:
-        yield
-        return
-    with importing(), ThreadPoolExecutor() as pool:
-        if alone and machine.find_gpu():
-            pool.submit(machine.open_first_gpu)
-        yield

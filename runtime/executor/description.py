@@ -37,11 +37,9 @@ class Describer:
             "sources": np.where(token_ids < 0, -2 - 2 * token_ids, literals),
             "positions": positions,
             "trees": trees.ravel(),
-            "sample_rows": draws,
+            "sample_rows": np.concatenate([draws, ranges(first_rows[step.scored], counts[step.scored])]),
             "settings": settings.view(np.int32),
         }
-        if step.scored:
-            arrays["sample_rows"] = np.append(draws, ranges(first_rows[step.scored], counts[step.scored]))
         if step.adapters:
             arrays["owners"] = step.adapters.owners.repeat(rows)
             arrays["sampled_owners"] = arrays["owners"][arrays["sample_rows"]]
@@ -65,8 +63,7 @@ class Describer:
             slots = arrays[f"slots.{group}"] = np.zeros_like(positions)
             slots[cached] = tables[owners, offsets[0]] * size + offsets[1]
             arrays[f"decodes.{group}"] = table_starts[:decodes].repeat(rows[:decodes])
-            if len(spans):
-                arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
+            arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
         arrays["blocks"] = np.concatenate([[PADDING_BLOCK], *(each.ravel()[entries] for each in step.tables)])
         return arrays, starts
 

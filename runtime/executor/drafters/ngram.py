@@ -11,20 +11,16 @@ from llmctl.runtime.scheduler.sample_plan import Proposal
 
 
 class NGramDrafter(Drafter):
-    capturable = True
-
     def __init__(self, setup: Setup, longest: int) -> None:
         shape, self._longest = (setup.limits.max_batch_size, setup.limits.max_seq_len), longest
         self._history = torch.empty(shape, dtype=torch.int32, device=setup.device)
         """The tokens of each slot's sequence."""
 
-    def feed(self, proposal: Proposal) -> None:
+    def draft(self, accepted: Accepted) -> None:
+        proposal, table, lanes = accepted
         for lane, start, token_ids in proposal.feeds:
             history = self._history[proposal.table[lane, Proposal.SLOT]]
-            history[start : start + len(token_ids)] = to_device(token_ids, history.device)
-
-    def draft(self, accepted: Accepted) -> None:
-        _, table, lanes = accepted
+            history[start : start + len(token_ids)] = to_device(token_ids, lanes.device)
         if lanes.is_cuda:
             from llmctl.runtime.kernels.drafts import draft_ngrams
 
