@@ -13,8 +13,8 @@ STEP = "llmctl step"
 """The name of the annotation around each call of `Executor.step`."""
 TOP_KERNELS = 12
 
-_ATTENTION = re.compile(r"attention|fmha|flash", re.IGNORECASE)
-_GEMM = re.compile(r"nvjet|gemm|gemv|xmma|cutlass|cublas|splitk|linear|matmul|aten::(add)?mm", re.IGNORECASE)
+_ATTENTION = re.compile(r"attention|prefill|fmha|flash", re.IGNORECASE)
+_GEMM = re.compile(r"nvjet|gemm|gemv|xmma|cutlass|cublas|splitk|linear|matmul|aten::(add)?mm|^block_", re.I)
 
 
 @dataclass

@@ -92,7 +92,7 @@ class RuntimeConfig(Section):
     cuda_graph_batch_sizes: list[PositiveInt] | None = Field(None, min_length=1)
     """The batch sizes to capture."""
     cuda_graph_max_batch_size: PositiveInt | None = None
-    """The largest batch to capture, from which the sizes are generated. Default: the batch limit, to 1024."""
+    """The largest batch to capture, from which the sizes are generated. Default: the batch limit, to 2048."""
     torch_compile: bool = False
     """On the `torch` back end, let `torch.compile` fuse norms and activations, in place of our kernels."""
     kv_cache_config: KvCacheConfig = Field(default_factory=lambda: KvCacheConfig.from_dict({}))
@@ -171,11 +171,11 @@ class RuntimeConfig(Section):
             return []
         if self.cuda_graph_batch_sizes:
             return sorted({min(size, max_batch_size) for size in self.cuda_graph_batch_sizes})
-        largest = min(self.cuda_graph_max_batch_size or 1024, max_batch_size)
+        largest = min(self.cuda_graph_max_batch_size or 2048, max_batch_size)
         return generated_graph_sizes(largest, self.cuda_graph_padding_enabled)
 
 
 def generated_graph_sizes(largest: int, padding: bool) -> list[int]:
     small = [1, 2, 4] if padding else range(1, 32)
-    sizes = {*small, *range(8, 129, 8), *range(192, largest, 64), largest}
+    sizes = {*small, *range(8, 129, 8), *range(192, 1025, 64), *range(1152, largest, 128), largest}
     return sorted(size for size in sizes if size <= largest)

@@ -95,6 +95,28 @@ def attention_case(
     return random_tensor((len(positions), width), dtype, device), state
 
 
+def spoil_what_is_not_kept(state):
+    """NaN where a real KV cache holds any bits: after a chunk's keys, and in blocks behind its window."""
+    (window, sinks), page = state.window.tolist(), state.cache.shape[3]
+    tables = {table: int(state.positions[chunk]) for _, _, chunk, table in state.spans.tolist()}
+    for table, cached in tables.items():
+        state.cache[state.blocks[table + cached // page], :, :, cached % page :] = torch.nan
+        for index in range(cached // page if window else 0):
+            if sinks <= index * page <= cached + 1 - window - page:
+                state.cache[state.blocks[table + index]] = torch.nan
+
+
+def attention_errors(op, decodes, chunks, **options):
+    """The kernels' error in each 16 rows, with a spoilt KV cache and a graph's padding spans."""
+    qkv, state = attention_case(op, decodes, chunks, **options)
+    spoil_what_is_not_kept(state)
+    state = state._replace(spans=torch.cat([state.spans, torch.zeros_like(state.spans[:5])]))
+    expected, got = poisoned_output(op, qkv.float()), poisoned_output(op, qkv)
+    op.reference(expected, qkv, *state._replace(cache=state.cache.clone()))
+    op.kernel(got, qkv, *state)
+    return [relative_error(*pair) for pair in zip(got.split(16), expected.split(16), strict=True)]
+
+
 def poisoned_output(op, qkv):
     width, dtype = op.output(qkv.shape[1], qkv.dtype)
     return torch.full((len(qkv), width), torch.nan, device=qkv.device).to(dtype)

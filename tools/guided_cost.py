@@ -23,12 +23,14 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from llguidance import LLMatcher
 
 from llmctl import GuidedDecodingParams, SamplingParams, load_recipe
 from llmctl.runtime.scheduler.masks import Masker
 from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.scheduler.step import Step
+from llmctl.runtime.text.bounded_strings import Grammar, ShortVocabulary
 from llmctl.runtime.text.grammar_trial import Vocabulary, start_matcher
 from llmctl.runtime.text.guided import serialize
 from llmctl.runtime.text.tokenizer import Tokenizer
@@ -87,32 +89,56 @@ def document(rng: random.Random) -> str:
     return json.dumps([record() for _ in range(20)])
 
 
+def ramble(start: LLMatcher, rng: np.random.Generator) -> list[int]:
+    """What random weights write: any of the allowed tokens."""
+    matcher, tokens = start.deep_copy(), []
+    for _ in range(LENGTH):
+        allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        tokens.append(int(rng.choice(allowed.view(bool).nonzero()[0])))
+        matcher.consume_token(tokens[-1])
+    return tokens
+
+
+def mask_times(grammars: list[Grammar], texts: list[list[int]]) -> str:
+    masker = Masker(VOCAB, lambda shape: np.empty(shape, np.int32))
+    sampling, none = Sampling(max_len=LENGTH, seeds=[0]), np.zeros(0)
+    step, seconds = Step(none, none, none, none, none, []), []
+    sequences = [Sequence(0, 0, sampling, array("i"), 0, LENGTH, grammar=each) for each in grammars]
+    for position in range(LENGTH):
+        for sequence, text in zip(sequences, texts, strict=True):
+            sequence.tokens, sequence.num_in_flight = array("i", text[:position]), 1
+        started = time.process_time(), time.thread_time()
+        masks = masker.start(step, sequences)
+        assert masks
+        _, failed = masks.finish()
+        seconds.append((time.process_time() - started[0], time.thread_time() - started[1]))
+        assert not failed, failed
+    return "{:.2f} over all threads, {:.2f} on the executor's".format(*1e3 * np.mean(seconds, axis=0))
+
+
 def host_cost(tokenizer: Tokenizer) -> None:
     assert tokenizer.eos_token_id
     vocabulary = Vocabulary(tokenizer.to_json(), VOCAB, [tokenizer.eos_token_id]).load()
-    masker, sampling, none = Masker(VOCAB), Sampling(max_len=LENGTH, seeds=[0]), np.zeros(0)
-    step = Step(none, none, none, none, none, [])
+    short = ShortVocabulary(vocabulary)
+    print(f"Mean CPU ms for a step's {BATCH} masks")
     for name, string in STRINGS.items():
-        texts = [tokenizer.encode(document(random.Random(n))) for n in range(BATCH)]
-        started = time.process_time()
-        grammars = [start_matcher(vocabulary, serialize([schema(n, string).part()])) for n in range(BATCH)]
-        compiling, seconds = (time.process_time() - started) / BATCH, []
-        sequences = [Sequence(0, 0, sampling, array("i"), 0, LENGTH, grammar=each) for each in grammars]
-        for position in range(LENGTH):
-            for sequence, text in zip(sequences, texts, strict=True):
-                sequence.tokens, sequence.num_in_flight = array("i", text[:position]), 1
-            started = time.process_time()
-            _, failed = masker.plan(step, sequences)
-            seconds.append(time.process_time() - started)
-            assert not failed, failed
-        print(
-            f"{name:16} CPU ms for a step's {BATCH} masks, over all threads: "
-            f"mean {1e3 * np.mean(seconds):.2f}, worst {1e3 * max(seconds):.1f}; "
-            f"to compile one: {1e3 * compiling:.1f}"
-        )
+        sources, started = [serialize([schema(n, string).part()]) for n in range(BATCH)], time.process_time()
+        grammars = [Grammar(start_matcher(vocabulary, each), short.shortcut(each)) for each in sources]
+        print(f"{name}, {1e3 * (time.process_time() - started) / BATCH:.1f} ms to compile one")
+        kinds = {
+            "sensible text": [tokenizer.encode(document(random.Random(n))) for n in range(BATCH)],
+            "random tokens": [
+                ramble(each.matcher, np.random.default_rng(n)) for n, each in enumerate(grammars)
+            ],
+        }
+        for kind, texts in kinds.items():
+            print(f"  {kind}: {mask_times(grammars, texts)}", flush=True)
+            if grammars[0].shortcut:
+                plain = [Grammar(each.matcher, None) for each in grammars]
+                print(f"    with no shortcut: {mask_times(plain, texts)}")
 
 
-def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int) -> None:
+def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int, repeats: int) -> None:
     """Random weights seldom close a string, and run a bounded one up to its limit, where masks cost most.
 
     So each case also runs with a bias for the quote, which ends a string after about six tokens.
@@ -160,7 +186,7 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int) -> None:
     cases |= {f"{name}{CLOSING}": string for name, string in cases.items()}
     for name, string in cases.items():
         timed(f"warm-up, {name}", string, length=20)
-    rounds = [{name: timed(name, string) for name, string in cases.items()} for _ in range(REPEATS)]
+    rounds = [{name: timed(name, string) for name, string in cases.items()} for _ in range(repeats)]
     rates = {name: statistics.median(each[name] for each in rounds) for name in cases}
     for name, string in STRINGS.items():
         rates[f"{name}, to compile"] = timed(f"{name}, to compile", string, first=batch)
@@ -175,8 +201,9 @@ if __name__ == "__main__":
     parser.add_argument("--host", action="store_true")
     parser.add_argument("--recipe", default=RECIPE, help=f"with random weights, and {VOCAB:,} tokens")
     parser.add_argument("--batch", type=int, default=BATCH, help="without --host")
+    parser.add_argument("--repeats", type=int, default=REPEATS, help="without --host")
     args = parser.parse_args()
     if args.host:
         host_cost(stand_in_tokenizer())
     else:
-        device_cost(stand_in_tokenizer(), args.recipe, args.batch)
+        device_cost(stand_in_tokenizer(), args.recipe, args.batch, args.repeats)

@@ -53,7 +53,7 @@ def linear_trial(name: str, count: int, tiles: LinearTiles | None) -> Trial:
 def gemms(quick: bool) -> Candidates:
     """Every shipped setting that suits the number of rows, against cuBLASLt (None)."""
     settings = dict.fromkeys(chain(*LINEAR_TIERS.values()))
-    for name, count, tiles in product(GEMMS, (1, 64, 128, 256, 512, 8192), settings):
+    for name, count, tiles in product(GEMMS, (128, 256, 512, 8192), settings):
         if tiles is None or min(count, 512) // 4 <= tiles.rows <= max(count, 64):
             yield f"{name} {count}", tiles, partial(linear_trial, name, count, tiles)
 

@@ -28,7 +28,9 @@ def check_sampling(folder: Path, device: torch.device) -> Result:
         scores = logits.to(place, copy=True)
         sampler.penalize(scores, counts.to(place), slots.to(place), penalties.to(place))
         sampler.mask(scores, slots.to(place), masks.to(place))
-        tokens.append(sampler.sample(scores, words.to(place))[:, 0].cpu())
+        sizes = [2, 2, rows - 4]  # With few rows, several programs share each.
+        parts = zip(scores.split(sizes), words.to(place).split(sizes), strict=True)
+        tokens.append(torch.cat([sampler.sample(*part) for part in parts])[:, 0].cpu())
     same = int((tokens[0] == tokens[1]).sum())
     alike = _same_drafts(rows, generator, device)
     detail = f"{same} of {rows} draws and {alike} of {rows} drafts are the CPU's"

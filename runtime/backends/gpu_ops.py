@@ -10,6 +10,7 @@ from llmctl.runtime.kernels.gemms.base import GpuGemm
 from llmctl.runtime.kernels.lora import Gate, lora
 from llmctl.runtime.kernels.lora_args import LoraState
 from llmctl.runtime.kernels.quantize import quantize
+from llmctl.runtime.kernels.shares import summed
 from llmctl.runtime.kernels.soft_cap import soft_cap
 from llmctl.runtime.plugins.base import Plugin
 from llmctl.runtime.plugins.lora import Lora
@@ -31,6 +32,10 @@ class GpuOps(PlainOps):
         return quantize(x, scale)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+        return summed(self.linear_in_shares(x, linear), self.dtype)
+
+    def linear_in_shares(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+        """The result, or shares that add up to it. `add_norm` takes either."""
         return self._gemm(linear).plain(x, linear)
 
     def gated_linear(self, x: torch.Tensor, gate_up: Linear, scale: float | None) -> torch.Tensor:

@@ -47,8 +47,13 @@ class TorchBackend:
             weight.nbytes for weight in {model.embedding, *weights, *self._plugin_weights.values()}
         )
         self._ops = ops_for(setup)
+        self._unadapted: Ops[torch.Tensor] = self._ops
         if setup.options.torch_compile:
             compile_ops(self._ops, setup.device)
+        elif on_gpu:
+            from llmctl.runtime.backends.deferred_sums import with_deferred_sums
+
+            self._unadapted = with_deferred_sums(self._ops, model.head)
         self._adapted = with_adapters(self._ops, setup.checkpoint.config)
 
     def with_layers_of(self, other: "TorchBackend", indices: Collection[int]) -> "TorchBackend":
@@ -62,7 +67,7 @@ class TorchBackend:
         return mixed
 
     def forward(self, state: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        ops = self._adapted if "owners" in state else self._ops
+        ops = self._adapted if "owners" in state else self._unadapted
         with self._reading(state):
             return (
                 self._with_hidden(ops, embed(ops, self.model)) if HIDDEN in state else decode(ops, self.model)

@@ -1,6 +1,9 @@
 """Starting an executor on an engine folder."""
 
-from contextlib import ExitStack
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Literal
 
 from llmctl.recipes.schema import Recipe
@@ -8,6 +11,8 @@ from llmctl.runtime.artifact.folder import EngineFolder
 from llmctl.runtime.artifact.manifest import CHECKPOINT
 from llmctl.runtime.checkpoint.shard import check_divides
 from llmctl.runtime.engine.ranks import job_for, meet_ranks
+from llmctl.runtime.host import machine
+from llmctl.runtime.host.collection import importing
 from llmctl.runtime.host.team import ALONE
 from llmctl.runtime.parallel.leader import Leader
 from llmctl.runtime.parallel.spawn import spawn
@@ -44,9 +49,10 @@ class Engine(EngineFolder):
                     ranks, spawned = spawn(size), True
                     on_failure.callback(ranks.close)
 
-            from llmctl.runtime.engine.loading import load_runner
-            from llmctl.runtime.executor.inproc_client import InprocClient
-            from llmctl.runtime.parallel.jobs import lead
+            with _importing_torch(alone=not ranks):
+                from llmctl.runtime.engine.loading import load_runner
+                from llmctl.runtime.executor.inproc_client import InprocClient
+                from llmctl.runtime.parallel.jobs import lead
 
             if isinstance(tokenizer, str):
                 tokenizer = load_tokenizer(self.checkpoint.folder, recipe.trust_remote_code)
@@ -59,3 +65,15 @@ class Engine(EngineFolder):
             executor = InprocClient(runner, plan, tokenizer)
             on_failure.pop_all()
         return executor
+
+
+@contextmanager
+def _importing_torch(*, alone: bool) -> Iterator[None]:
+    """Meanwhile, the driver makes the context that a lone rank will use."""
+    if "torch" in sys.modules:
+        yield
+        return
+    with importing(), ThreadPoolExecutor() as pool:
+        if alone and machine.find_gpu():
+            pool.submit(machine.open_first_gpu)
+        yield

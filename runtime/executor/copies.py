@@ -8,9 +8,15 @@ def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(values)
     if device.type != "cuda":
         return tensor
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    np.copyto(host.numpy(), values)  # For masks, PyTorch would wake threads that then spin on every core.
-    return host.to(device, non_blocking=True)
+    if not tensor.is_pinned():
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        np.copyto(tensor.numpy(), values)  # PyTorch would wake threads that then spin on every core.
+    return tensor.to(device, non_blocking=True)
+
+
+def staging_words(shape: tuple[int, int], device: torch.device) -> np.ndarray:
+    """`to_device` reads these in place, so they must be kept as they are until it has."""
+    return torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda").numpy()
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,9 +37,11 @@ class Describer:
             "sources": np.where(token_ids < 0, -2 - 2 * token_ids, literals),
             "positions": positions,
             "trees": trees.ravel(),
-            "sample_rows": np.concatenate([draws, ranges(first_rows[step.scored], counts[step.scored])]),
+            "sample_rows": draws,
             "settings": settings.view(np.int32),
         }
+        if step.scored:
+            arrays["sample_rows"] = np.append(draws, ranges(first_rows[step.scored], counts[step.scored]))
         if step.adapters:
             arrays["owners"] = step.adapters.owners.repeat(rows)
             arrays["sampled_owners"] = arrays["owners"][arrays["sample_rows"]]
@@ -63,7 +65,8 @@ class Describer:
             slots = arrays[f"slots.{group}"] = np.zeros_like(positions)
             slots[cached] = tables[owners, offsets[0]] * size + offsets[1]
             arrays[f"decodes.{group}"] = table_starts[:decodes].repeat(rows[:decodes])
-            arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
+            if len(spans):
+                arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
         arrays["blocks"] = np.concatenate([[PADDING_BLOCK], *(each.ravel()[entries] for each in step.tables)])
         return arrays, starts
 

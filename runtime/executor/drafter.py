@@ -47,6 +47,8 @@ class Drafter(ABC):
     weight_bytes = 0
     token_bytes = 0
     """Of its keys and values."""
+    capturable = False
+    """Whether `draft` depends only on the device's table, whose rows may be zeros, and it needs no draws."""
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
@@ -62,6 +64,9 @@ class Drafter(ABC):
 
     def follow(self, step: Step, state: Callable[[], dict[str, torch.Tensor]]) -> None:  # noqa: B027
         """See each of the model's steps, before its draws overwrite the tokens that it has read."""
+
+    def feed(self, proposal: Proposal) -> None:  # noqa: B027
+        """Read the proposal's feeds, before the step's draws."""
 
     def see_draws(self, draws: torch.Tensor) -> None:  # noqa: B027
         """See each step's draws, whether or not anything is drafted after them."""

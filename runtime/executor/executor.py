@@ -1,6 +1,7 @@
 """The executor: orders in, updates out."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,6 +20,9 @@ from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.scheduler.step import Step
 from llmctl.runtime.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from llmctl.runtime.scheduler.masks import Masks
+
 
 class Executor:
     """One thread runs it: it hands over orders, and calls `step` while the executor `has_work`."""
@@ -33,28 +37,36 @@ class Executor:
         self.guidance = Guidance(runner.setup, tokenizer)
         self._requests = Requests(runner.setup, plan, self.scheduler, self.guidance)
         self._in_flight: tuple[Drawn, Sampled] | None = None
+        self._unsampled: tuple[Drawn, SamplePlan, Masks | None] | None = None
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests.unfinished or self._in_flight)
+        return bool(self._requests.unfinished or self._in_flight or self._unsampled)
 
     def step(self) -> Update:
         """Launch a forward pass, read the step before while it runs, and then launch its sampling.
 
         So the device has work while the host does its own, and sampling knows every earlier token.
+        If grammars' masks are still under way, it returns meanwhile, and the next call launches the sampling.
         """
         update = Update()
         if self.guidance.compiling:
-            idle = not (self._in_flight or self.scheduler.running or self.scheduler.waiting)
+            idle = not (
+                self._in_flight or self._unsampled or self.scheduler.running or self.scheduler.waiting
+            )
             self._requests.queue_compiled(update, wait=idle)
         try:
+            self._sample(update)
             if scheduled := self.scheduler.schedule():
                 self.runner.forward(scheduled[0])
             self._collect(update)
             if scheduled:
-                self._in_flight = self._sample(*scheduled, update)
+                *_, masks = self._unsampled = self._plan_sampling(*scheduled)
                 if self._setup.options.disable_overlap_scheduler or self.scheduler.awaits(*scheduled):
+                    self._sample(update)
                     self._collect(update)
+                elif not (masks and masks.is_under_way):
+                    self._sample(update)
         except torch.OutOfMemoryError as error:
             raise InputError(
                 f"the {self.device_name} ran out of memory during a step, perhaps because another program "
@@ -85,7 +97,7 @@ class Executor:
     def close(self) -> None:
         """Release the device's memory."""
         if not self.closed:
-            self.closed, self._in_flight = True, None
+            self.closed, self._in_flight, self._unsampled = True, None, None
             self.guidance.close()
             self.runner.close()
 
@@ -99,7 +111,9 @@ class Executor:
             self.scheduler.adapters.require_fit(order.adapter)
         self._requests.add(order)
 
-    def _sample(self, step: Step, sequences: list[Sequence], update: Update) -> tuple[Drawn, Sampled]:
+    def _plan_sampling(
+        self, step: Step, sequences: list[Sequence]
+    ) -> tuple[Drawn, SamplePlan, "Masks | None"]:
         self.stats.count_step(step)
         if self.observe_logits and step.scored:
             chunks = self.runner.logits()[step.num_draws :].split(step.counts[step.scored].tolist())
@@ -109,14 +123,21 @@ class Executor:
                     self.observe_logits(sequence.request_id, sequence.num_scored, new)
         scored, speculation = plan_scores(step, sequences), self.scheduler.speculation
         turn, proposal = speculation.settle(step) if speculation else (None, None)
-        masked, failed = self.guidance.masks(step, sequences)
-        for request_id, error in failed.items():
-            self._requests.fail(request_id, error, update)
+        masks = self.guidance.start_masks(step, sequences)
         edited = plan_edits(step, sequences, self._setup.checkpoint.config.vocab_size)
-        sampled = self.runner.sample(SamplePlan(edited, [rows for _, rows in scored], masked, proposal))
+        plan = SamplePlan(edited, [rows for _, rows in scored], proposal=proposal)
         outputs = {sequence: row for row, sequence in enumerate(sequences) if sequence.num_in_flight}
         drafts = {row: (step.drafts[row], rows) for row, rows in step.draft_rows().items()}
-        return Drawn(outputs, drafts, [sequence for sequence, _ in scored], turn), sampled
+        return Drawn(outputs, drafts, [sequence for sequence, _ in scored], turn), plan, masks
+
+    def _sample(self, update: Update) -> None:
+        if self._unsampled:
+            (drawn, plan, masks), self._unsampled = self._unsampled, None
+            if masks:
+                plan.masked, failed = masks.finish()
+                for sequence, why in failed.items():
+                    self._requests.fail(sequence.request_id, f"the grammar can't be followed: {why}", update)
+            self._in_flight = drawn, self.runner.sample(plan)
 
     def _collect(self, update: Update) -> None:
         if self._in_flight:

@@ -6,14 +6,17 @@ from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.text.bounded_strings import Grammar, ShortVocabulary
 from llmctl.runtime.text.grammar_trial import Trial, Vocabulary, explain, start_matcher
 from llmctl.runtime.text.tokenizer import Tokenizer
 
-NUM_WORKERS = 2
+NUM_TRIALS = 2
 """So that one slow grammar holds up no other."""
+NUM_THREADS = 6
+"""Some grammars are compiled while others are tried."""
 NUM_KEPT = 128
 
 
@@ -22,18 +25,18 @@ class Compiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._vocabulary = Vocabulary(tokenizer.to_json(), max(vocab_size, tokenizer.size), sorted(eos_ids))
-        self._loaded: LLTokenizer | None = None
-        self._loading = threading.Lock()
-        self._pool = ThreadPoolExecutor(NUM_WORKERS, "llmctl-grammar")
-        self._trials = [Trial(self._vocabulary) for _ in range(NUM_WORKERS)]
+        self._loaded: tuple[LLTokenizer, ShortVocabulary] | None = None
+        self._loading, self._closed = threading.Lock(), False
+        self._pool = ThreadPoolExecutor(NUM_THREADS, "llmctl-grammar")
+        self._trials = [Trial(self._vocabulary) for _ in range(NUM_TRIALS)]
         self._idle = queue.LifoQueue[Trial]()
         for trial in self._trials:
             self._idle.put(trial)
-        self._kept: OrderedDict[str, Future[LLMatcher | str]] = OrderedDict()
+        self._kept: OrderedDict[str, Future[Grammar | str]] = OrderedDict()
         self.mask_bits = self._vocabulary.size
 
-    def compile(self, grammar: str) -> "Future[LLMatcher | str]":
-        """The matcher at the grammar's start, which is there to be copied; or why the grammar is refused."""
+    def compile(self, grammar: str) -> "Future[Grammar | str]":
+        """The grammar, or why it is refused."""
         future = self._kept.pop(grammar, None)
         if not future or future.cancelled() or (future.done() and future.exception()):
             future = self._pool.submit(self._compile, grammar)
@@ -43,6 +46,7 @@ class Compiler:
         return future
 
     def close(self) -> None:
+        self._closed = True
         self._pool.shutdown(wait=False, cancel_futures=True)
         for trial in self._trials:
             trial.interrupt()
@@ -50,22 +54,23 @@ class Compiler:
         for trial in self._trials:
             trial.close()
 
-    def _compile(self, grammar: str) -> LLMatcher | str:
-        tokenizer, trial = self.load(), self._idle.get()
+    def _compile(self, grammar: str) -> Grammar | str:
+        (tokenizer, short), trial = self.load(), self._idle.get()
         try:
-            grammar, error = trial.judge(grammar)
+            grammar, error = ("", "the engine has been shut down") if self._closed else trial.judge(grammar)
         finally:
             self._idle.put(trial)
         if error:
             return error
         matcher = start_matcher(tokenizer, grammar)
-        return explain(matcher.get_error()) or matcher
+        return explain(matcher.get_error()) or Grammar(matcher, short.shortcut(grammar))
 
-    def load(self) -> LLTokenizer:
-        """The vocabulary's trie. llguidance keeps the GIL while it builds this, once."""
+    def load(self) -> tuple[LLTokenizer, ShortVocabulary]:
+        """The vocabulary's tries. llguidance keeps the GIL while it builds them, once."""
         with self._loading:
             try:
-                self._loaded = self._loaded or self._vocabulary.load()
+                if not self._loaded:
+                    self._loaded = (whole := self._vocabulary.load()), ShortVocabulary(whole)
             except ValueError as error:
                 raise InputError(f"llguidance can't read this model's tokenizer: {error!s:.200}") from error
             return self._loaded

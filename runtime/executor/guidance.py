@@ -3,21 +3,21 @@
 import contextlib
 from collections.abc import Iterator
 from concurrent import futures
+from functools import partial
 from typing import TYPE_CHECKING
 
 from llmctl.recipes.errors import InputError
+from llmctl.runtime.executor.copies import staging_words
 from llmctl.runtime.executor.intake import end_tokens
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.sample_plan import MaskedRows
 from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.scheduler.step import Step
 from llmctl.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
     from llmctl.runtime.executor.grammar_compiler import Compiler
-    from llmctl.runtime.scheduler.masks import Masker
+    from llmctl.runtime.scheduler.masks import Masker, Masks
+    from llmctl.runtime.text.bounded_strings import Grammar
 
 IDLE_SECONDS = 0.002
 """How long an executor with nothing else to do waits for a grammar, before it looks for orders again."""
@@ -28,7 +28,7 @@ class Guidance:
         self._setup, self._tokenizer = setup, tokenizer
         self._compiler: Compiler | None = None
         self._masker: Masker | None = None
-        self.compiling: dict[int, futures.Future[LLMatcher | str]] = {}
+        self.compiling: dict[int, futures.Future[Grammar | str]] = {}
         """By request. Those with the same grammar share one."""
 
     def prepare(self) -> None:
@@ -40,7 +40,7 @@ class Guidance:
     def start(self, request_id: int, grammar: str) -> None:
         self.compiling[request_id] = self._started().compile(grammar)
 
-    def compiled(self, *, wait: bool) -> Iterator[tuple[int, "LLMatcher | str"]]:
+    def compiled(self, *, wait: bool) -> Iterator[tuple[int, "Grammar | str"]]:
         """The requests that are done compiling, each with its grammar's start or its error."""
         if wait:
             futures.wait(self.compiling.values(), IDLE_SECONDS, futures.FIRST_COMPLETED)
@@ -57,18 +57,14 @@ class Guidance:
         if (future := self.compiling.pop(request_id, None)) and future not in self.compiling.values():
             future.cancel()
 
-    def masks(self, step: Step, sequences: list[Sequence]) -> tuple[MaskedRows | None, dict[int, str]]:
-        """A step's masks, and the errors of the requests whose grammar has failed."""
-        if not self._masker:
-            return None, {}
-        masked, failed = self._masker.plan(step, sequences)
-        return masked, {
-            each.request_id: f"the grammar can't be followed: {why}" for each, why in failed.items()
-        }
+    def start_masks(self, step: Step, sequences: list[Sequence]) -> "Masks | None":
+        return self._masker.start(step, sequences) if self._masker else None
 
     def close(self) -> None:
         if self._compiler:
             self._compiler.close()
+        if self._masker:
+            self._masker.close()
         self._compiler = self._masker = None
 
     def _started(self) -> "Compiler":
@@ -79,5 +75,5 @@ class Guidance:
             assert self._tokenizer
             eos_ids = end_tokens(self._setup, self._tokenizer)
             self._compiler = Compiler(self._tokenizer, self._setup.checkpoint.config.vocab_size, eos_ids)
-            self._masker = Masker(self._compiler.mask_bits)
+            self._masker = Masker(self._compiler.mask_bits, partial(staging_words, device=self._setup.device))
         return self._compiler

@@ -99,10 +99,11 @@ class Runner:
         """Draw the step's tokens, which also stay on the device for the next step to read."""
         assert self._unsampled
         (logits, settings), self._unsampled = self._unsampled, None
-        draws = self._inputs.draws[: len(settings)]
-        sampled = self._processor.sample(logits, settings, plan, draws)
-        lanes = self._draft(self.drafter, plan.proposal, draws) if self.drafter else None
-        return Sampled(*sampled, self._mark_end(), lanes)
+        if plan.masked:
+            self._processor.mask(logits, plan.masked)
+        if self.drafter and plan.proposal and plan.proposal.feeds:
+            self.drafter.feed(plan.proposal)
+        return self._sample(logits, settings, plan)
 
     def draw(self, lag: int) -> torch.Tensor:
         """In place of `sample`: plain draws on the device, as for positions that lie `lag` further on."""
@@ -124,6 +125,12 @@ class Runner:
             self._processor,
             self._unsampled,
         )
+
+    def _sample(self, logits: torch.Tensor, settings: torch.Tensor, plan: SamplePlan) -> Sampled:
+        draws = self._inputs.draws[: len(settings)]
+        sampled = self._processor.sample(logits, settings, plan, draws)
+        lanes = self._draft(self.drafter, plan.proposal, draws) if self.drafter else None
+        return Sampled(*sampled, self._mark_end(), lanes)
 
     @torch.no_grad()
     def _draft(self, drafter: Drafter, proposal: Proposal | None, draws: torch.Tensor) -> torch.Tensor | None:

@@ -16,13 +16,14 @@ DRAW = np.dtype([("token", "i4"), ("logprob", "f4")])
 NaN if a logit is NaN or plus infinity, and minus infinity if all are that."""
 
 
-def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+def sample(logits: torch.Tensor, settings: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """The `[rows, 2]` words of a `DRAW` for each row of `logits`, under the `[rows, 8]` of its `SETTINGS`."""
     if logits.is_cuda:
         from llmctl.runtime.kernels import sampling
 
-        return sampling.sample(logits, settings)
-    return sample_reference(logits, settings)
+        return sampling.sample(logits, settings, out)
+    draws = sample_reference(logits, settings)
+    return draws if out is None else out.copy_(draws)
 
 
 def penalize(

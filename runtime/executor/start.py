@@ -1,6 +1,9 @@
 """From a checkpoint and a recipe to a running executor."""
 
 import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -76,7 +79,8 @@ def start_runner(
         logger.warning("runtime.%s has no effect: %s", key, reason)
     remedy = "the weights do not fit; quantize the model, or free the card"
     try:
-        own = (make_backend or TorchBackend)(setup)
+        with _waking_triton(device):
+            own = (make_backend or TorchBackend)(setup)
         backend = with_whole_vocabulary(own, setup)
         if setup.options.torch_compile and backend.name != TorchBackend.name:
             logger.warning("runtime.torch_compile has no effect on the %s back end", backend.name)
@@ -105,6 +109,17 @@ def plan_memory(
     if drafter:
         sizes = replace(sizes, weights=weight_bytes + drafter.weight_bytes, draft_token=drafter.token_bytes)
     return MemoryPlan.make(cache_groups(setup), setup.limits, setup.options, sizes, room)
+
+
+@contextmanager
+def _waking_triton(device: torch.device) -> Iterator[None]:
+    """On a thread, while the weights load."""
+    with ThreadPoolExecutor() as pool:
+        if device.type == "cuda":
+            from llmctl.runtime.kernels.waking import wake_triton
+
+            pool.submit(wake_triton, device)
+        yield
 
 
 def _runner_type(device: torch.device) -> type[Runner]:

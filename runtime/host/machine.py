@@ -45,6 +45,12 @@ def find_gpu() -> Gpu | None:
     return Gpu(name, f"sm{major}{minor}", memory, f"{release // 1000}.{release % 1000 // 10}")
 
 
+def open_first_gpu() -> None:
+    """Make its primary context, which torch shares. If that fails, torch will say why."""
+    if (driver := _driver()) is not None:
+        driver.cuDevicePrimaryCtxRetain(_answer(driver.cuDeviceGet(0)))
+
+
 def gpu_count() -> int:
     """How many GPUs CUDA shows. Like `find_gpu`, and unlike NVML, this honours CUDA_VISIBLE_DEVICES."""
     if (driver := _driver()) is None:

@@ -1,6 +1,5 @@
 """Launches the paged attention plugin's kernels."""
 
-import math
 from typing import Any
 
 import torch
@@ -14,23 +13,31 @@ from llmctl.runtime.kernels.rope_cache import rope_cache_kernel
 from llmctl.runtime.kernels.tuning.attention import (
     MAX_SPLITS,
     DecodeTiles,
+    HopperTiles,
     PrefillTiles,
     decode_tiles,
+    hopper_tiles,
     prefill_tiles,
 )
 from llmctl.runtime.weights.fp8 import FP8
 
 
 def paged_attention(op: AttentionParams, out: torch.Tensor, qkv: torch.Tensor, step: AttentionState) -> None:
-    qkv = rotate_and_cache(op, qkv, step)
+    window = int(step.window[0])
+    # Hopper's own kernel reads all keys from the KV cache, which those of a tree of drafts don't reach.
+    general = len(step.trees) or op.k_as_v or qkv.dtype == torch.float32
+    hopper = None if general else hopper_tiles(step.cache, step.rope.shape[1], window)
+    qkv = rotate_and_cache(op, qkv, step, chunks=not hopper)
     if len(step.decodes):
-        programs, window = len(step.decodes) * op.num_kv_heads, int(step.window[0])
-        attend_decodes(op, out, qkv, step, decode_tiles(qkv.device, qkv.dtype, programs, op.head_dim, window))
+        programs = len(step.decodes) * op.num_kv_heads
+        attend_decodes(op, out, qkv, step, decode_tiles(step.cache, qkv.dtype, programs, window))
     if len(step.spans):
-        attend_spans(op, out, qkv, step, prefill_tiles(qkv.device, qkv.dtype, op.head_dim))
+        attend_spans(op, out, qkv, step, hopper or prefill_tiles(qkv.device, qkv.dtype, op.head_dim))
 
 
-def rotate_and_cache(op: AttentionParams, x: torch.Tensor, step: AttentionState) -> torch.Tensor:
+def rotate_and_cache(
+    op: AttentionParams, x: torch.Tensor, step: AttentionState, *, chunks: bool = True
+) -> torch.Tensor:
     """Returns what the other kernels read. That is `x` itself, unless it has no room for the values."""
     k_scale, v_scale = op.cache_scales(step.cache)
     qkv = x.new_empty((len(x), x.shape[1] + op.num_kv_heads * op.head_dim)) if op.k_as_v else x
@@ -40,7 +47,7 @@ def rotate_and_cache(op: AttentionParams, x: torch.Tensor, step: AttentionState)
         qkv, x if op.k_as_v else None, step.cache, step.rope, step.positions, step.slots, step.qk_norm,
         len(step.decodes), op.q_gain, op.k_gain, v_gain / v_scale, 1 / k_scale, op.qk_norm_eps, v_eps,
         ROTATED=step.rope.shape[1], Q_TILE=next_power_of_2(op.num_heads),
-        KV_TILE=next_power_of_2(op.num_kv_heads), **_shape(op, step),
+        KV_TILE=next_power_of_2(op.num_kv_heads), CHUNKS=chunks, **_shape(op, step),
         num_warps=4 if op.head_dim <= 128 else 8,
     )  # fmt: skip
     return qkv
@@ -54,7 +61,7 @@ def attend_decodes(
     tiles: DecodeTiles,
 ) -> None:
     shape, count = _shape(op, step), len(step.decodes)
-    score_scale, out_scale = _scales(op, step)
+    score_scale, out_scale = op.scales(step.cache)
     room = len(step.workspace) // (count * op.num_heads * (shape["DIMS"] + 4))
     splits = max(1, min(tiles.splits, room))
     pairs = qkv.is_cuda and step.cache.dtype == FP8 and op.head_dim == shape["DIMS"] >= 32
@@ -78,13 +85,19 @@ def attend_spans(
     out: torch.Tensor,
     qkv: torch.Tensor,
     step: AttentionState,
-    tiles: PrefillTiles,
+    tiles: PrefillTiles | HopperTiles,
 ) -> None:
     """No span may be longer than `tiles.span` allows."""
+    if isinstance(tiles, HopperTiles):  # Gluon is experimental, so nothing else depends on its import.
+        from llmctl.runtime.kernels.hopper_prefill.launch import attend_spans_on_hopper
+
+        attend_spans_on_hopper(op, out, qkv, step, tiles)
+        return
     shape = _shape(op, step)
     prefill_attention_kernel[(len(step.spans) * tiles.pieces * op.num_kv_heads,)](
         out, qkv, step.cache, step.positions, step.blocks, step.spans,
-        step.trees if len(step.trees) else None, *_scales(op, step), op.gate_gain or None, step.sink_logits,
+        step.trees if len(step.trees) else None, *op.scales(step.cache), op.gate_gain or None,
+        step.sink_logits,
         ROWS=tiles.rows, KEYS=tiles.keys, CACHED_KEYS=min(tiles.keys, shape["PAGE"]), PIECES=tiles.pieces,
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **shape, **_window(step),
     )  # fmt: skip
@@ -104,9 +117,3 @@ def _shape(op: AttentionParams, step: AttentionState) -> dict[str, Any]:
 
 def _window(step: AttentionState) -> dict[str, Any]:
     return dict(zip(("WINDOW", "SINKS"), step.window.tolist(), strict=True))
-
-
-def _scales(op: AttentionParams, step: AttentionState) -> tuple[float, float]:
-    """What turns raw scores into base-2 exponents, and raw weighted values into the output."""
-    k_scale, v_scale = op.cache_scales(step.cache)
-    return k_scale * math.log2(math.e) / math.sqrt(op.head_dim), v_scale / (op.output_scale or 1)

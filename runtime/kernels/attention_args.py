@@ -1,5 +1,6 @@
 """What the attention kernels take. Imports no Triton, so that the plain reference can take the same."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,3 +73,8 @@ class AttentionParams:
 
     def cache_scales(self, cache: torch.Tensor) -> tuple[float, float]:
         return (self.k_scale, self.v_scale) if cache.dtype == FP8 else (1.0, 1.0)
+
+    def scales(self, cache: torch.Tensor) -> tuple[float, float]:
+        """What turns raw scores into base-2 exponents, and raw weighted values into the output."""
+        k_scale, v_scale = self.cache_scales(cache)
+        return k_scale * math.log2(math.e) / math.sqrt(self.head_dim), v_scale / (self.output_scale or 1)

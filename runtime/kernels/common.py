@@ -44,12 +44,31 @@ def new_rows(like: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor
     return like.new_empty((rows, width), dtype=dtype)[: len(like)]
 
 
+def room_of(x: torch.Tensor) -> int:
+    """The rows that its storage has. TMA reads rows far faster than it fills in those beyond a tensor's end.
+
+    Whatever the extra rows hold reaches only rows of a GEMM's result that are not stored.
+    """
+    return (x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset())) // x.shape[1]
+
+
 @triton.jit
 def await_inputs(CHAINED: tl.constexpr):
     """Every program calls this before it touches memory that an earlier kernel writes or reads."""
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def release_then_await(CHAINED: tl.constexpr):
+    """For a short kernel between GEMMs: the next one starts at once, and fetches its weights meanwhile.
+
+    That one must wait before it reads what any earlier kernel of the step writes.
+    """
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit

@@ -39,15 +39,29 @@ class GemvTiles(NamedTuple):
     warps: int
 
 
+class BlockTiles(NamedTuple):
+    rows: int
+    warps: int
+    stages: int
+
+
 class ExpertTiles(NamedTuple):
     router: RouterTiles
     gate_up: GemmTiles
     down: GemmTiles
     gemvs: tuple[GemvTiles, GemvTiles] | None = None
     """If there are such, they take the place of the two GEMMs."""
+    blocks: tuple[BlockTiles, BlockTiles] | None = None
+    """Likewise, for `block_experts`."""
 
 
 _T = GemmTiles
+_SQUARE = _T(128, 128, 128, 8, 3)
+_FEW_PACKED = {
+    10: (_T(16, 64, 128, 4, 4), _T(16, 64, 128, 4, 6)),
+    20: (_T(32, 64, 128, 4, 4), _T(32, 64, 128, 4, 4)),
+    52: (_T(64, 64, 128, 4, 3), _T(64, 128, 128, 4, 3)),
+}
 # Up to so many rows for the average expert: the tiles of gate and up, and of down.
 TIERS = {
     Encoding.PLAIN: {
@@ -67,15 +81,12 @@ TIERS = {
         52: (_T(64, 128, 128, 8, 4), _T(64, 128, 128, 4, 3)),
         2**31: (_T(128, 128, 128, 8, 3), _T(64, 128, 128, 4, 3)),
     },
-    Encoding.MXFP4: {
-        10: (_T(16, 64, 128, 4, 4), _T(16, 64, 128, 4, 6)),
-        20: (_T(32, 64, 128, 4, 4), _T(32, 64, 128, 4, 4)),
-        52: (_T(64, 64, 128, 4, 3), _T(64, 128, 128, 4, 3)),
-        2**31: (_T(128, 128, 128, 8, 3), _T(128, 128, 128, 8, 3)),
-    },
+    Encoding.MXFP4: {**_FEW_PACKED, 512: (_SQUARE, _SQUARE), 2**31: (_SQUARE, _T(256, 128, 128, 8, 3))},
 }
 TIERS[Encoding.FP8_DYNAMIC] = TIERS[Encoding.FP8_BLOCKS]
-TIERS[Encoding.NVFP4] = TIERS[Encoding.INT4] = TIERS[Encoding.MXFP4]
+TIERS[Encoding.NVFP4] = TIERS[Encoding.INT4] = {**_FEW_PACKED, 2**31: (_SQUARE, _SQUARE)}
+BLOCK_ROWS, BLOCK_TILES = 52, (BlockTiles(128, 8, 4), BlockTiles(64, 4, 4))
+"""Beyond so many rows for the average expert, `block_experts` runs with these tiles."""
 # Up to so many rows: the tiles of a narrow and of a wide dense GEMM with weights in blocks.
 _THIN, _TALL = _T(16, 64, 512, 4, 4), _T(64, 128, 128, 4, 3, tma=True)
 DENSE_TIERS = {
@@ -110,7 +121,8 @@ def expert_tiles(
         gemvs = (first, second) if first and second else None
     if is_hopper(weights.weight.device) and dtype != torch.float32:
         tiers = TIERS[weights.encoding].items()
-        return ExpertTiles(router, *next(pair for most, pair in tiers if rows <= most), gemvs)
+        blocks = BLOCK_TILES if rows > BLOCK_ROWS and _has_whole_blocks(weights, tokens * top_k) else None
+        return ExpertTiles(router, *next(pair for most, pair in tiers if rows <= most), gemvs, blocks)
     tiles = _modest(rows, weights)
     return ExpertTiles(router._replace(rows=16, columns=32, stages=2), tiles, tiles, gemvs)
 
@@ -136,6 +148,13 @@ def gemv_tiles(weights: ExpertWeights, rows: int = 1) -> GemvTiles | None:
     if weights.encoding != Encoding.FP8_BLOCKS or width % 16 or depth % 128:
         return None
     return next((pair[parts - 1] for most, pair in GEMV_TIERS.items() if rows * depth <= most), None)
+
+
+def _has_whole_blocks(weights: ExpertWeights, assignments: int) -> bool:
+    """And nothing else, and activations whose offsets fit 32 bits."""
+    sizes = weights.weight.shape[2:]
+    plain = weights.encoding == Encoding.FP8_BLOCKS and weights.bias is None
+    return plain and not any(size % 128 for size in sizes) and assignments * max(sizes) < 2**31
 
 
 def _modest(rows: float, weights: ExpertWeights) -> GemmTiles:

@@ -2,6 +2,7 @@
 
 import torch
 
+from llmctl.runtime.kernels.block_experts import block_experts
 from llmctl.runtime.kernels.block_gemv import gated_gemv, gemv
 from llmctl.runtime.kernels.expert_tiles import ExpertTiles, expert_tiles
 from llmctl.runtime.kernels.group_scales import new_groups, quantize_groups
@@ -38,6 +39,11 @@ def experts(
         gemv(out, gated_gemv(x, gate_up, routes, tiles.gemvs[0]), down, routes, tiles.gemvs[1])
         return
     routes, codes, scales = route(x, router, gate_up, tiles.router)
+    results = x.new_empty((rows, out.shape[1]))
+    if tiles.blocks and not activation.limit:
+        block_experts(results, Rows(codes, scales), gate_up, down, routes, tiles.blocks, activation.gelu)
+        weighted_sum(out, results, routes.gates)
+        return
     # A tile narrower than a group can't know the group's peak, and leaves quantizing to another kernel.
     quantize_later = down.block_scales is not None and tiles.gate_up.columns != GROUP
     if quantize_later:
@@ -50,6 +56,5 @@ def experts(
     grouped_gemm(hidden, Rows(codes, scales), gate_up, routes, tiles.gate_up, activation)
     if quantize_later:
         hidden = Rows(*quantize_groups(hidden.values))
-    results = x.new_empty((rows, out.shape[1]))
     grouped_gemm(Rows(results), hidden, down, routes, tiles.down)
     weighted_sum(out, results, routes.gates)

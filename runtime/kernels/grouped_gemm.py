@@ -117,6 +117,11 @@ def grouped_gemm_kernel(
     tl.store(out + targets[:, None] * WIDTH + outputs[None, :], rounded, inside)
 
 
+def most_tiles(rows: int, experts: int, height: int) -> int:
+    """At worst, every expert that has rows ends in a tile with only one."""
+    return (rows + min(experts, rows) * (height - 1)) // height
+
+
 def grouped_gemm(
     out: Rows,
     x: Rows,
@@ -141,9 +146,7 @@ def grouped_gemm(
     if tma:
         box = [tiles.columns, tiles.step if weights.block_scales is None else 128]
         weight = TensorDescriptor.from_tensor(weights.weight.view(-1, depth), box)
-    # At worst, every expert that has rows ends in a tile with only one.
-    down = (rows + min(experts, rows) * (tiles.rows - 1)) // tiles.rows
-    grouped_gemm_kernel[(down * triton.cdiv(width, tiles.columns),)](
+    grouped_gemm_kernel[(most_tiles(rows, experts, tiles.rows) * triton.cdiv(width, tiles.columns),)](
         *out, *x, weight, weights.scales, weights.block_scales,
         weights.input_scales, weights.exponents, groups, weights.bias, counts, members, tokens,
         experts, triton.next_power_of_2(experts), top_k, width, depth, parts == 2, *activation,

@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
+from llmctl.runtime.kernels.shares import load_sum
 from llmctl.runtime.weights.fp8 import FP8
 
 
 @triton.jit
 def add_norm_kernel(
     out, x, residual, weight, eps, inverse_scale, sum_gain,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SHARES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -22,7 +23,8 @@ def add_norm_kernel(
     if x is not None or sum_gain is not None:
         wide = total.to(tl.float32)
         if x is not None:
-            wide += tl.load(x + at, inside, other=0.0).to(tl.float32)
+            term = load_sum(x + at, inside, tl.num_programs(0) * WIDTH, SHARES)
+            wide += (term.to(total.dtype) if SHARES > 1 else term).to(tl.float32)
         total = (wide if sum_gain is None else wide * sum_gain).to(total.dtype)
         tl.store(residual + at, total, inside)
     value = total.to(tl.float32)
@@ -38,12 +40,13 @@ def add_norm(
     scale: float | None,
     sum_gain: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Adds `x` to `residual` in place, and multiplies that sum by `sum_gain`."""
+    """Adds `x`, which may be in shares, to `residual` in place, and multiplies that sum by `sum_gain`."""
     rows, width = residual.shape
     out = new_rows(residual, width, FP8 if scale else residual.dtype)
     block = triton.next_power_of_2(width)
+    shares = len(x) if x is not None and x.dim() == 3 else 1
     add_norm_kernel[(rows,)](
         out, x, residual, weight, eps, 1 / (scale or 1), None if sum_gain == 1 else sum_gain, width, block,
-        num_warps=min(16, max(1, block // 512)), **chained(out.device),
+        shares, num_warps=min(16, max(1, block // 512)), **chained(out.device),
     )  # fmt: skip
     return out, residual

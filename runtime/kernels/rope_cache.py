@@ -35,11 +35,12 @@ def rope_cache_kernel(
     q_gain, k_gain, v_factor, inverse_k_scale, eps, v_eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     QUERY: tl.constexpr, ROTATED: tl.constexpr, Q_TILE: tl.constexpr, KV_TILE: tl.constexpr,
-    DIMS: tl.constexpr, CHAINED: tl.constexpr,
+    DIMS: tl.constexpr, CHUNKS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One program a token. Queries are rotated in place.
 
     With `qk`, that is the input, its keys also serve as the values, and `qkv` is only written.
+    Without `CHUNKS`, a chunk's rows stay as they are, and only reach the KV cache.
     """
     HALF: tl.constexpr = HEAD_DIM // 2
     TURNED: tl.constexpr = ROTATED // 2
@@ -65,6 +66,8 @@ def rope_cache_kernel(
         source = qk + token.to(tl.int64) * (PARTS * HEADS + KV_HEADS) * HEAD_DIM + lows
         q_from, k_from = source + heads * QUERY, source + (PARTS * HEADS + kv_heads) * HEAD_DIM
         v_from = k_from
+    if not CHUNKS:
+        in_q &= token < num_decodes
     await_inputs(CHAINED)
 
     v_low, v_high = tl.load(v_from, in_kv).to(tl.float32), tl.load(v_from + apart, in_kv).to(tl.float32)
@@ -77,7 +80,7 @@ def rope_cache_kernel(
     tl.store(q, q_low, in_q)
     tl.store(q + apart, q_high, in_q)
     entry = cache + ((slot // PAGE * KV_HEADS + kv_heads) * 2 * PAGE + slot % PAGE) * HEAD_DIM + lows
-    in_chunk = token >= num_decodes
+    in_chunk = token >= num_decodes if CHUNKS else False
     _keep(k_low * inverse_k_scale, entry, k, in_kv, in_chunk)
     _keep(k_high * inverse_k_scale, entry + apart, k + apart, in_kv, in_chunk)
     _keep(v_low * v_factor, entry + PAGE * HEAD_DIM, v, in_kv, in_chunk)

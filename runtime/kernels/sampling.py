@@ -4,11 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
-from llmctl.runtime.kernels.common import await_inputs, chained
+from llmctl.runtime.kernels.common import await_inputs, chained, multiprocessors
 
 INF = tl.constexpr(float("inf"))
 NAN_BITS = tl.constexpr(0x7FC00000)
 LOG2_E = tl.constexpr(1.4426950408889634)
+MOST_PARTS = tl.constexpr(64)
+"""Of a row, each of which has a program. A part is every so many tiles."""
+PEAKS, WINNERS, NUM_DONE, NOTES = map(tl.constexpr, (0, 128, 256, 260))
+"""The words that a row's programs share: a value and a token for each part, twice, and a counter."""
 
 
 @triton.jit
@@ -55,22 +59,68 @@ def _cutoff(row, low, peak, target, sharpness, VOCAB: tl.constexpr, LANES: tl.co
 
 
 @triton.jit
-def sample_kernel(draws, logits, settings, VOCAB: tl.constexpr, LANES: tl.constexpr, CHAINED: tl.constexpr):
-    """One program a row. Each filter is a floor under the logits; Gumbel noise then picks among the rest."""
-    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
-    settings += tl.program_id(0) * 8
+def _scan(row, first, stride, VOCAB: tl.constexpr, LANES: tl.constexpr):
+    """Each lane's greatest logit in a part, with infinity for NaN, and its token."""
     lanes = tl.arange(0, LANES)
-    await_inputs(CHAINED)
-    temperature = tl.load(settings).to(tl.float32, bitcast=True)
-
     best, best_ids = tl.full([LANES], -INF, tl.float32), lanes
-    for start in tl.range(0, VOCAB, LANES, num_stages=4):
+    for start in tl.range(first, VOCAB, stride, num_stages=4):
         x = _load(row, start + lanes, VOCAB)
         best_ids = tl.where(x > best, start + lanes, best_ids)
         best = tl.maximum(best, x, propagate_nan=tl.PropagateNan.ALL)  # This costs no more than ignoring NaN.
+    return tl.where(best < INF, best, INF), best_ids
 
-    best = tl.where(best < INF, best, INF)
-    peak = tl.max(best)
+
+@triton.jit
+def _winner(best, best_ids, VOCAB: tl.constexpr):
+    return tl.min(tl.where(best == tl.max(best), best_ids, VOCAB - 1))
+
+
+@triton.jit
+def _note(notes, best, best_ids, VOCAB: tl.constexpr):
+    tl.store(notes + tl.program_id(1), tl.max(best).to(tl.int32, bitcast=True))
+    tl.store(notes + MOST_PARTS + tl.program_id(1), _winner(best, best_ids, VOCAB))
+
+
+@triton.jit
+def _noted(notes, LANES: tl.constexpr):
+    """Each part's value and token, in a lane of its own."""
+    parts = tl.arange(0, LANES)
+    there = parts < tl.num_programs(1)
+    values = tl.load(notes + parts, there, volatile=True).to(tl.float32, bitcast=True)
+    return tl.where(there, values, -INF), tl.load(notes + MOST_PARTS + parts, there, other=0, volatile=True)
+
+
+@triton.jit
+def peaks_kernel(notes, logits, VOCAB: tl.constexpr, LANES: tl.constexpr, CHAINED: tl.constexpr):
+    """One program for each part of each row."""
+    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
+    notes += tl.program_id(0) * NOTES
+    await_inputs(CHAINED)
+    best, best_ids = _scan(row, tl.program_id(1) * LANES, tl.num_programs(1) * LANES, VOCAB, LANES)
+    _note(notes + PEAKS, best, best_ids, VOCAB)
+    tl.store(notes + NUM_DONE, 0)
+
+
+@triton.jit
+def sample_kernel(
+    draws, logits, settings, notes, VOCAB: tl.constexpr, LANES: tl.constexpr, CHAINED: tl.constexpr
+):
+    """Each filter is a floor under the logits; Gumbel noise then picks among the rest.
+
+    If a row has several parts, their programs find the same floor, and the last to end compares their picks.
+    """
+    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
+    settings += tl.program_id(0) * 8
+    notes += tl.program_id(0) * NOTES
+    lanes, part, parts = tl.arange(0, LANES), tl.program_id(1), tl.num_programs(1)
+    await_inputs(CHAINED)
+    temperature = tl.load(settings).to(tl.float32, bitcast=True)
+
+    if (parts == 1) | ((temperature > 0) & (tl.load(settings + 3) > 0)):
+        best, best_ids = _scan(row, 0, LANES, VOCAB, LANES)  # Top-k needs every lane's maximum.
+    else:
+        best, best_ids = _noted(notes + PEAKS, LANES)
+    peak, is_last = tl.max(best), part == 0
     sound = tl.abs(peak) < INF
     if sound & (temperature > 0):
         top_p = tl.load(settings + 1).to(tl.float32, bitcast=True)
@@ -95,21 +145,30 @@ def sample_kernel(draws, logits, settings, VOCAB: tl.constexpr, LANES: tl.conste
         seed_low, seed_high = tl.load(settings + 4).to(tl.uint32), tl.load(settings + 5).to(tl.uint32)
         stream = _mix(seed_low ^ _mix(tl.load(settings + 6).to(tl.uint32) + seed_high))
         best = tl.full([LANES], -INF, tl.float32)
-        for start in tl.range(0, VOCAB, LANES, num_stages=3):
+        for start in tl.range(part * LANES, VOCAB, parts * LANES, num_stages=3):
             x = _load(row, start + lanes, VOCAB)
             bits = _mix(_mix((start + lanes).to(tl.uint32) + stream) ^ seed_high)
             uniform = ((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)
             x = tl.where(x >= floor, (x - peak) * sharpness - tl.log2(-tl.log(uniform)), -INF)
             best, best_ids = tl.maximum(best, x), tl.where(x > best, start + lanes, best_ids)
+        if parts > 1:
+            _note(notes + WINNERS, best, best_ids, VOCAB)
+            tl.debug_barrier()
+            is_last = tl.atomic_add(notes + NUM_DONE, 1) == parts - 1
+            if is_last:
+                best, best_ids = _noted(notes + WINNERS, LANES)
 
-    token = tl.where(sound, tl.min(tl.where(best == tl.max(best), best_ids, VOCAB - 1)), 0)
-    logprob = tl.zeros([], tl.float32)
-    if sound & (tl.load(settings + 7) != 0):
-        total, _least, _rest = _weigh(row, -INF, peak, LOG2_E, VOCAB, LANES)
-        logprob = tl.load(row + token).to(tl.float32) - peak - tl.log(total)
-    tl.store(draws + tl.program_id(0) * 2, token)
-    failure = tl.where(peak > 0, NAN_BITS, peak.to(tl.int32, bitcast=True))
-    tl.store(draws + tl.program_id(0) * 2 + 1, tl.where(sound, logprob.to(tl.int32, bitcast=True), failure))
+    if is_last:
+        token = tl.where(sound, _winner(best, best_ids, VOCAB), 0)
+        logprob = tl.zeros([], tl.float32)
+        if sound & (tl.load(settings + 7) != 0):
+            total, _least, _rest = _weigh(row, -INF, peak, LOG2_E, VOCAB, LANES)
+            logprob = tl.load(row + token).to(tl.float32) - peak - tl.log(total)
+        tl.store(draws + tl.program_id(0) * 2, token)
+        failure = tl.where(peak > 0, NAN_BITS, peak.to(tl.int32, bitcast=True))
+        tl.store(
+            draws + tl.program_id(0) * 2 + 1, tl.where(sound, logprob.to(tl.int32, bitcast=True), failure)
+        )
 
 
 @triton.jit
@@ -134,12 +193,16 @@ def mask_kernel(logits, rows, masks, width, VOCAB: tl.constexpr, BLOCK: tl.const
     tl.store(row, tl.where((words >> (ids % 32)) & 1 != 0, x.to(tl.float32), -INF).to(x.dtype), ids < VOCAB)
 
 
-def sample(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+def sample(logits: torch.Tensor, settings: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """See `llmctl.runtime.executor.sampler.sample`, which this matches token for token."""
     rows, vocab = logits.shape
-    draws = settings.new_empty((rows, 2))
-    lanes = min(4096, triton.next_power_of_2(vocab))
-    sample_kernel[(rows,)](draws, logits, settings, vocab, lanes, num_warps=16, **chained(logits.device))
+    draws = settings.new_empty((rows, 2)) if out is None else out
+    lanes, options = min(4096, triton.next_power_of_2(vocab)), chained(logits.device)
+    notes, idle = settings.new_empty((rows, NOTES.value)), multiprocessors(logits.device) // max(rows, 1)
+    parts = max(1, min(idle, triton.cdiv(vocab, lanes), MOST_PARTS.value))
+    if parts > 1:
+        peaks_kernel[(rows, parts)](notes, logits, vocab, lanes, num_warps=16, **options)
+    sample_kernel[(rows, parts)](draws, logits, settings, notes, vocab, lanes, num_warps=16, **options)
     return draws
 
 

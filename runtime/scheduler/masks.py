@@ -1,7 +1,12 @@
 """Where each guided sequence stands in its grammar, and the masks of the tokens that may come next."""
 
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import takewhile, zip_longest
+from queue import SimpleQueue
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -17,44 +22,92 @@ MAX_MASK_SECONDS = 0.1
 """Of CPU time, for one mask. A whole batch waits for it."""
 STEPS_OF_WATCH = 8
 """After a slow step, so many have their masks made and timed one by one."""
+ROWS_FOR_A_THREAD = 16
+"""Fewer masks are made sooner than a thread takes them over."""
+
+Branch = tuple[LLMatcher, int, list[int]]
+
+
+class Masks(NamedTuple):
+    """A step's masks, which may still be in the making. Their matchers must be left alone until `finish`."""
+
+    finish: Callable[[], tuple[MaskedRows, dict[Sequence, str]]]
+    """Returns them, and the sequences whose grammar has failed."""
+    is_under_way: bool
 
 
 class Masker:
     """Makes a step's masks on all cores, in a few calls that release the GIL."""
 
-    def __init__(self, mask_bits: int) -> None:
-        self._words, self._pool = cdiv(mask_bits, 32), LLExecutor()
-        self._watch = 0
+    def __init__(self, mask_bits: int, allocate: Callable[[tuple[int, int]], np.ndarray]) -> None:
+        """`allocate` gives int32 words. Each step's masks overwrite those of the step before."""
+        self._allocate, self._masks = allocate, allocate((1, cdiv(mask_bits, 32)))
+        self._pool, self._watch = LLExecutor(), 0
+        self._thread = ThreadPoolExecutor(1, "llmctl-masks")
 
-    def plan(self, step: Step, sequences: list[Sequence]) -> tuple[MaskedRows | None, dict[Sequence, str]]:
-        """The masks, and the sequences whose grammar has failed. The step before must have been read."""
+    def start(self, step: Step, sequences: list[Sequence]) -> Masks | None:
+        """The step before must have been read."""
         guided = [
             (row, sequence)
             for row, sequence in enumerate(sequences)
             if sequence.grammar and sequence.num_in_flight and not sequence.finished
         ]
         if not guided:
-            return None, {}
-        matchers, rows = self._catch_up([sequence for _, sequence in guided]), [row for row, _ in guided]
+            return None
+        rows, owners = [row for row, _ in guided], [sequence for _, sequence in guided]
+        matchers = self._catch_up(owners)
         rounds = _guesses(step, guided, matchers, rows) if step.drafts else []
-        masks = np.empty((len(rows), self._words), np.int32)
-        numbered, started = list(zip(matchers, range(len(matchers)), strict=True)), time.perf_counter()
+        if len(rows) > len(self._masks):
+            self._masks = self._allocate((2 * len(rows), self._masks.shape[1]))
+        masks, plain = self._masks[: len(rows)], _take_shortcuts(owners, matchers)
+        fill = partial(self._fill, list(zip(matchers, range(len(matchers)), strict=True)), rounds, masks)
+        # The rule of `min_tokens` asks a matcher whether it has ended.
+        is_aside = len(rows) >= ROWS_FOR_A_THREAD and not any(each.sampling.min_tokens for each in owners)
+        filled = self._aside(fill) if is_aside else fill()
+
+        def finish() -> tuple[MaskedRows, dict[Sequence, str]]:
+            slow = filled.result() if isinstance(filled, Future) else filled
+            for index, tokens in plain.items():
+                masks[index] |= tokens
+            failed = {
+                owners[index]: explain(matcher.get_error())
+                or f"one mask takes more than {MAX_MASK_SECONDS} s, the limit; simplify it"
+                for index, matcher in enumerate(matchers)
+                if matcher.is_error() or index in slow
+            }
+            return MaskedRows(np.array(rows), masks), failed
+
+        return Masks(finish, is_aside)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _aside(self, fill: Callable[[], set[int]]) -> Future[set[int]]:
+        """Returns once the thread has begun, which would otherwise wait for the caller to free the GIL."""
+        begun = SimpleQueue[None]()
+
+        def work() -> set[int]:
+            begun.put(None)
+            return fill()
+
+        future = self._thread.submit(work)
+        begun.get()
+        return future
+
+    def _fill(
+        self, numbered: list[tuple[LLMatcher, int]], rounds: list[list[Branch]], masks: np.ndarray
+    ) -> set[int]:
+        """Returns the indices of the masks that were too slow."""
+        started, slow = time.perf_counter(), set[int]()
         if self._watch:
             slow = {index for matcher, index in numbered if _is_slow(matcher, masks, index)}
         else:
-            slow = set()
             bitmasks.fill_next_token_bitmask_par(self._pool, numbered, masks)
         for branches in rounds:
             bitmasks.fill_next_token_bitmask_par_with_draft_tokens(self._pool, branches, masks)
         was_slow = time.perf_counter() - started > MAX_MASK_SECONDS
         self._watch = STEPS_OF_WATCH if was_slow else max(self._watch - 1, 0)
-        failed = {
-            guided[index][1]: explain(matcher.get_error())
-            or f"one mask takes more than {MAX_MASK_SECONDS} s, the limit; simplify it"
-            for matcher, index in numbered
-            if matcher.is_error() or index in slow
-        }
-        return MaskedRows(np.array(rows), masks), failed
+        return slow
 
     def _catch_up(self, sequences: list[Sequence]) -> list[LLMatcher]:
         """Their matchers, once these have read all the output so far."""
@@ -62,7 +115,9 @@ class Masker:
         for sequence in sequences:
             if not sequence.matcher:
                 assert sequence.grammar
-                sequence.matcher, sequence.num_matched = sequence.grammar.deep_copy(), sequence.prompt_len
+                start, shortcut = sequence.grammar
+                sequence.matcher, sequence.num_matched = start.deep_copy(), sequence.prompt_len
+                sequence.shortcut = shortcut and shortcut.copy(sequence.prompt_len)
             tokens, matcher = sequence.tokens, sequence.matcher
             if len(tokens) == sequence.num_matched + 1:
                 last_tokens.append((matcher, tokens[-1]))
@@ -75,9 +130,20 @@ class Masker:
         return matchers
 
 
+def _take_shortcuts(sequences: list[Sequence], matchers: list[LLMatcher]) -> dict[int, np.ndarray]:
+    """Replace the matchers that are near a string's bound. Returns what their masks will lack, by index."""
+    lacking = {}
+    for index, sequence in enumerate(sequences):
+        if (own := sequence.shortcut) and (
+            mask := own.plain_mask(matchers[index], sequence.tokens)
+        ) is not None:
+            matchers[index], lacking[index] = own.matcher, mask
+    return lacking
+
+
 def _guesses(
     step: Step, guided: list[tuple[int, Sequence]], matchers: list[LLMatcher], rows: list[int]
-) -> list[list[tuple[LLMatcher, int, list[int]]]]:
+) -> list[list[Branch]]:
     """The drafts' branches as far as their grammars allow, in rounds that have each matcher only once.
 
     A branch has a run of masks, whose rows are added to `rows`: its sequence's, then one after each guess.

@@ -80,6 +80,10 @@ class Proposal:
 
     SLOT, LENGTH, PROPOSED, VERIFIED, ROWS = range(5)
 
+    @classmethod
+    def width(cls, max_draft_len: int) -> int:
+        return cls.ROWS + 2 * (1 + max_draft_len)
+
 
 @dataclass(slots=True)
 class SamplePlan:
@@ -121,9 +125,11 @@ def plan_scores(step: Step, sequences: list[Sequence]) -> list[tuple[Sequence, S
 def rehearsal(step: Step, vocab_size: int) -> SamplePlan:
     """The plan that runs every kernel of sampling, and takes the most memory that this step's could."""
     count, spare = min(step.num_draws, ROWS_AT_ONCE), len(step.settings)
-    rows, penalties = np.arange(count), np.array([NO_PENALTIES] * count, np.float32)
-    counts = [Counts(spare, rows[:1], np.ones(1, np.int16))]
-    edited = EditedRows(rows, rows[:1], np.zeros(1, np.float32), np.full(count, spare), penalties, counts, 1)
+    # Out of order, the rows take the longer way, through a copy.
+    rows, penalties = np.arange(count)[::-1].copy(), np.array([NO_PENALTIES] * count, np.float32)
+    first = np.zeros(1, np.int64)
+    counts = [Counts(spare, first, np.ones(1, np.int16))]
+    edited = EditedRows(rows, first, np.zeros(1, np.float32), np.full(count, spare), penalties, counts, 1)
     targets = np.zeros(min(step.num_logits, ROWS_AT_ONCE), np.int64)
     masks = np.full((step.num_draws, cdiv(vocab_size, 32)), -1, np.int32)
     return SamplePlan([edited], [ScoredRows(0, targets, 1)], MaskedRows(np.arange(step.num_draws), masks))
@@ -138,7 +144,10 @@ def rehearsed_proposal(max_draft_len: int) -> Proposal:
 def _edited(rows: list[tuple[int, Sequence]], vocab_size: int, spare_slot: int) -> EditedRows:
     sequences = [sequence for _, sequence in rows]
     edits = (
-        each.rules.edits(each.tokens, must_end=each.matcher is not None and each.matcher.is_stopped())
+        each.rules.edits(
+            each.tokens,
+            must_end=bool(each.sampling.min_tokens and each.matcher and each.matcher.is_stopped()),
+        )
         for each in sequences
         if each.rules
     )

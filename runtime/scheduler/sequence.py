@@ -15,6 +15,8 @@ from llmctl.runtime.scheduler.sampling import Sampling
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+    from llmctl.runtime.text.bounded_strings import Grammar, Shortcut
+
 
 @dataclass(slots=True, eq=False)
 class Sequence:
@@ -39,11 +41,12 @@ class Sequence:
     """The id of the search that it is a beam of."""
     num_slots: int = 1
     """Its own, and those of the beams that it will fork into."""
-    grammar: "LLMatcher | None" = None
+    grammar: "Grammar | None" = None
     """The start of its request's grammar, which it shares with others."""
     matcher: "LLMatcher | None" = None
     """Its own copy, from its first draw on, which has read the output up to `num_matched`."""
     num_matched: int = 0
+    shortcut: "Shortcut | None" = None
 
     num_computed: int = 0
     """Tokens that are in the KV cache, once the steps launched so far have run."""

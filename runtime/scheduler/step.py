@@ -83,7 +83,7 @@ class Step:
 
     @property
     def num_logits(self) -> int:
-        return self.num_draws + int(self.counts[self.scored].sum())
+        return self.num_draws + (int(self.counts[self.scored].sum()) if self.scored else 0)
 
     def draft_rows(self) -> dict[int, range]:
         """The rows of the logits that follow each draft's tokens, by the row of its sequence."""

@@ -42,7 +42,8 @@ def test_real_shapes_match_float32_with_even_and_with_skewed_routing(shape, enco
     torch.manual_seed(0)
     plugin, state = experts_case(SHAPES[shape], Encoding[encoding], BF16, GPU)
     errors = []
-    for rows in (0, 3, 15, 41, 203):  # For the average expert, so that each tier is reached.
+    # For the average expert, so that each tier is reached.
+    for rows in (0, 3, 15, 41, 203, *[601] * (encoding == "MXFP4")):
         for skewed in (False, True):
             # One hidden value that tips over can move a token by 2%, so small steps are judged together.
             count = rows * len(state[0]) // plugin.top_k + 1

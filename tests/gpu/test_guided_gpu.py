@@ -23,8 +23,10 @@ def test_the_mask_is_that_of_the_reference(vocab, dtype):
     assert torch.equal(logits, expected)
 
 
-def test_guided_tokens_are_those_of_the_cpu(tmp_path):
+@pytest.mark.parametrize("rows_for_a_thread", [1, 16])
+def test_guided_tokens_are_those_of_the_cpu(tmp_path, monkeypatch, rows_for_a_thread):
     pytest.importorskip("llguidance")
+    monkeypatch.setattr("llmctl.runtime.scheduler.masks.ROWS_FOR_A_THREAD", rows_for_a_thread)
     folder, found = save_guided_model(tmp_path), []
     drafts = NGRAM
     for device, runtime in ((torch.device("cpu"), {}), (None, {}), (None, drafts)):

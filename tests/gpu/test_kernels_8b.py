@@ -92,9 +92,11 @@ def test_norm_and_activation(scale):
     )
 
 
-def test_sampling():
+@pytest.mark.parametrize("rows", [1, 3, 20, 70])
+def test_sampling(rows):
     options = [{}, {"temperature": 0.8}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 9000}]
-    params = [SamplingParams(**option) for option in options * 4]
+    params = [SamplingParams(**option) for option in options * 14]
     logits = random_tensor((len(params), 128256), BF16, GPU, 2.0)
     settings = sampling_settings(params, 128256, GPU)
-    assert sample(logits, settings).tolist() == sample_reference(logits, settings).tolist()
+    got = torch.cat([sample(*each) for each in zip(logits.split(rows), settings.split(rows), strict=True)])
+    assert got.tolist() == sample_reference(logits, settings).tolist()

@@ -24,13 +24,15 @@ class DraftTarget(ModelDrafter):
         setup, self._has_ranks = setup_for(checkpoint, main.setup), main.setup.num_ranks > 1
         super().__init__(main, setup, _SameVocabulary(setup, main.setup.checkpoint.config.vocab_size))
 
-    def draft(self, accepted: Accepted) -> None:
+    def feed(self, proposal: Proposal) -> None:
         size = self._runner.setup.limits.max_num_tokens
-        for lane, start, token_ids in accepted.proposal.feeds:
-            slots = accepted.proposal.table[[lane], Proposal.SLOT]
+        for lane, start, token_ids in proposal.feeds:
+            slots = proposal.table[[lane], Proposal.SLOT]
             for at in range(0, len(token_ids), size):
                 chunk = token_ids[at : at + size].tolist()
                 self._runner.forward(self._step_of(slots, np.array([start + at]), len(chunk), chunk))
+
+    def draft(self, accepted: Accepted) -> None:
         self._passes(accepted, first_rows=2, lag=0)  # If all drafts were accepted, it has not read the last.
         if self._has_ranks:  # Their own logits might differ in the last bits.
             with collective():

@@ -11,16 +11,20 @@ from llmctl.runtime.scheduler.sample_plan import Proposal
 
 
 class NGramDrafter(Drafter):
+    capturable = True
+
     def __init__(self, setup: Setup, longest: int) -> None:
         shape, self._longest = (setup.limits.max_batch_size, setup.limits.max_seq_len), longest
         self._history = torch.empty(shape, dtype=torch.int32, device=setup.device)
         """The tokens of each slot's sequence."""
 
-    def draft(self, accepted: Accepted) -> None:
-        proposal, table, lanes = accepted
+    def feed(self, proposal: Proposal) -> None:
         for lane, start, token_ids in proposal.feeds:
             history = self._history[proposal.table[lane, Proposal.SLOT]]
-            history[start : start + len(token_ids)] = to_device(token_ids, lanes.device)
+            history[start : start + len(token_ids)] = to_device(token_ids, history.device)
+
+    def draft(self, accepted: Accepted) -> None:
+        _, table, lanes = accepted
         if lanes.is_cuda:
             from llmctl.runtime.kernels.drafts import draft_ngrams
 

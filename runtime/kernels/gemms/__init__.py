@@ -2,6 +2,7 @@
 
 from llmctl.runtime.kernels.gemms.base import GpuGemm
 from llmctl.runtime.kernels.gemms.blocks import BlockGemm
+from llmctl.runtime.kernels.gemms.dense import DenseGemm
 from llmctl.runtime.kernels.gemms.fp8 import ChannelGemm, Fp8Gemm
 from llmctl.runtime.kernels.gemms.int4 import Int4Gemm
 from llmctl.runtime.weights.block_linear import BlockLinear
@@ -11,6 +12,7 @@ from llmctl.runtime.weights.linear import Linear
 from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
 
 GPU_GEMMS: dict[type[Linear], type[GpuGemm]] = {
+    Linear: DenseGemm,
     Fp8Linear: Fp8Gemm,
     ChannelLinear: ChannelGemm,
     Int4Linear: Int4Gemm,

@@ -21,6 +21,7 @@ class GpuGemm(Generic[Weights]):
         self.dtype, self.device = dtype, device
 
     def plain(self, x: torch.Tensor, linear: Weights) -> torch.Tensor:
+        """The GEMM with its bias. A kernel that splits the depth may return shares: see shares.py."""
         return linear.gemm(x, self.dtype)
 
     def gated(self, x: torch.Tensor, gate_up: Weights, scale: float | None) -> torch.Tensor | None:

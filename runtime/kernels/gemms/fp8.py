@@ -6,50 +6,25 @@ from typing import TypeVar
 import torch
 
 from llmctl.runtime.kernels.common import is_hopper
-from llmctl.runtime.kernels.gemms.base import GpuGemm
-from llmctl.runtime.kernels.linear import Epilogue
-from llmctl.runtime.kernels.linear import linear as our_linear
+from llmctl.runtime.kernels.epilogue import Epilogue
+from llmctl.runtime.kernels.gemms.dense import FusedGemm
 from llmctl.runtime.kernels.lora import Gate
 from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
 from llmctl.runtime.kernels.lora_linear import lora_linear
 from llmctl.runtime.kernels.token_scales import quantize_tokens
-from llmctl.runtime.kernels.tuning.linear import linear_tiles
 from llmctl.runtime.kernels.tuning.lora import adapted_tiles
-from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import ChannelLinear, Fp8Linear
 
 Weights = TypeVar("Weights", bound=Fp8Linear)
-ROOMY_ROWS = 64
-"""The gated tiles for more rows have no shared memory to spare for scales, a bias or a 16-bit result."""
 
 
-class _FusedGemm(GpuGemm[Weights]):
+class _ScaledGemm(FusedGemm[Weights]):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
         self._scalar = cache(lambda value: torch.tensor(value, dtype=torch.float32, device=device))
 
-    def gated(self, x: torch.Tensor, gate_up: Weights, scale: float | None) -> torch.Tensor | None:
-        gate_gain, up_gain = gate_up.gains
-        return self._ours(x, gate_up, (gate_gain, up_gain / (scale or 1)), FP8 if scale else self.dtype)
 
-    def _ours(
-        self, x: torch.Tensor, linear: Weights, gains: tuple[float, ...], dtype: torch.dtype
-    ) -> torch.Tensor | None:
-        """Our kernels give no float32 result."""
-        gated = len(gains) == 2
-        tiles, rows = linear_tiles(len(x), linear.weight, gated), None
-        columns = linear.scales if isinstance(linear, ChannelLinear) else None
-        is_plain = columns is None and linear.bias is None and dtype == FP8
-        if not tiles or self.dtype == torch.float32 or (gated and len(x) > ROOMY_ROWS and not is_plain):
-            return None
-        if not linear.input_scale:
-            x, rows = quantize_tokens(x)
-        epilogue = Epilogue(rows, columns, linear.bias, None if linear.bias is None else 1 / linear.scale)
-        scales = tuple(linear.scale * gain for gain in gains)
-        return our_linear(x, linear.weight, scales, dtype, tiles, epilogue, linear.gelu)
-
-
-class Fp8Gemm(_FusedGemm[Fp8Linear]):
+class Fp8Gemm(_ScaledGemm[Fp8Linear]):
     def plain(self, x: torch.Tensor, linear: Fp8Linear) -> torch.Tensor:
         if not _suits_cublas(linear):
             return super().plain(x, linear)
@@ -71,7 +46,7 @@ class Fp8Gemm(_FusedGemm[Fp8Linear]):
         return lora_linear(op, linear.weight, linear.scale, step, dtype, tiles, gate)
 
 
-class ChannelGemm(_FusedGemm[ChannelLinear]):
+class ChannelGemm(_ScaledGemm[ChannelLinear]):
     def plain(self, x: torch.Tensor, linear: ChannelLinear) -> torch.Tensor:
         if not _suits_cublas(linear):
             return super().plain(x, linear)
@@ -90,6 +65,11 @@ class ChannelGemm(_FusedGemm[ChannelLinear]):
         )
         y.mul_(scales).mul_(linear.scales)
         return (y if linear.bias is None else y.add_(linear.bias)).to(self.dtype)
+
+    def _operands(self, x: torch.Tensor, linear: ChannelLinear) -> tuple[torch.Tensor, Epilogue]:
+        x, epilogue = super()._operands(x, linear)
+        x, rows = (x, None) if linear.input_scale else quantize_tokens(x)
+        return x, epilogue._replace(row_scales=rows, column_scales=linear.scales)
 
 
 def _suits_cublas(linear: Fp8Linear) -> bool:

@@ -4,8 +4,12 @@ import torch
 import torch.nn.functional as F
 
 from llmctl.runtime.kernels import int4
+from llmctl.runtime.kernels.epilogue import Epilogue
 from llmctl.runtime.kernels.gemms.base import GpuGemm
+from llmctl.runtime.kernels.streaming import streaming_gemm
 from llmctl.runtime.kernels.tuning.int4 import int4_tiles
+from llmctl.runtime.kernels.tuning.streaming import stream_tiles
+from llmctl.runtime.weights.int4 import Int4Linear
 
 
 class Int4Gemm(GpuGemm[int4.Packed]):
@@ -14,12 +18,19 @@ class Int4Gemm(GpuGemm[int4.Packed]):
     def plain(self, x: torch.Tensor, linear: int4.Packed) -> torch.Tensor:
         if self.dtype == torch.float32:
             return super().plain(x, linear)
-        if tiles := int4_tiles(len(x), linear, gated=False):
-            return int4.linear(x, linear, tiles)
+        if (ours := self._ours(x, linear, gated=False)) is not None:
+            return ours
         return F.linear(int4.arranged(x, linear), int4.unpacked(linear, self.dtype), linear.bias)
 
     def gated(self, x: torch.Tensor, gate_up: int4.Packed, scale: float | None) -> torch.Tensor | None:
-        if scale or self.dtype == torch.float32:
-            return None
-        tiles = int4_tiles(len(x), gate_up, gated=True)
-        return int4.linear(x, gate_up, tiles, gate=True) if tiles else None
+        return None if scale or self.dtype == torch.float32 else self._ours(x, gate_up, gated=True)
+
+    def _ours(self, x: torch.Tensor, linear: int4.Packed, *, gated: bool) -> torch.Tensor | None:
+        if isinstance(linear, Int4Linear) and (stream := stream_tiles(x, linear, gated)):
+            x, scales = int4.arranged(x, linear), (1.0, 1.0) if gated else (1.0,)
+            epilogue = Epilogue(bias=linear.bias, bias_gain=None if linear.bias is None else 1.0)
+            return streaming_gemm(
+                x, linear.weight, scales, self.dtype, stream, epilogue, linear.gelu, linear.groups
+            )
+        tiles = int4_tiles(len(x), linear, gated)
+        return int4.linear(x, linear, tiles, gate=gated) if tiles else None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from llmctl.runtime.kernels.common import has_tensor_cores, is_hopper, multiprocessors
+from llmctl.runtime.weights.fp8 import FP8
 
 MAX_SPLITS = 32
 SHORT_WINDOW = 128
@@ -33,10 +34,30 @@ class PrefillTiles(NamedTuple):
         return self.rows // group * self.pieces
 
 
-def decode_tiles(
-    device: torch.device, dtype: torch.dtype, programs: int, head_dim: int = 128, window: int = 0
-) -> DecodeTiles:
+class HopperTiles(NamedTuple):
+    """For the kernel of `hopper_prefill/`. Its spans have 128 rows, as those of `prefill_tiles` do there."""
+
+    keys: int
+    stages: int
+    registers: int
+    """For each thread that attends. The loading warpgroup gets what is left."""
+    pingpong: bool = True
+    """Whether the two warpgroups that attend take turns at the tensor cores."""
+    split_queries: bool = False
+    """Whether FP8 keys stay as they are, and meet each query as the sum of two FP8 vectors."""
+
+
+HOPPER_PREFILL = {
+    (64, 1): HopperTiles(128, 4, 200),
+    (128, 1): HopperTiles(128, 3, 208, split_queries=True),
+    (256, 1): HopperTiles(64, 2, 208, pingpong=False),
+}
+"""By the size of a head and the bytes of a cached value. The rest get the kernel that every GPU has."""
+
+
+def decode_tiles(cache: torch.Tensor, dtype: torch.dtype, programs: int, window: int) -> DecodeTiles:
     """Contexts are split only as far as it takes to occupy the GPU."""
+    device, head_dim = cache.device, cache.shape[4]
     splits = max(1, min(MAX_SPLITS, 2 * multiprocessors(device) // programs))
     if not is_hopper(device) or dtype == torch.float32:
         if not has_tensor_cores(device, dtype) and head_dim > 128:
@@ -44,7 +65,16 @@ def decode_tiles(
         return DecodeTiles(32 if head_dim <= 256 else 16, 4, 3, splits)
     if 0 < window <= SHORT_WINDOW:
         splits = 1
+    elif splits == 1 and head_dim == 64 and cache.dtype == FP8:
+        return DecodeTiles(64, 2, 5)
     return DecodeTiles(64, 4, 5, splits) if head_dim <= 256 else DecodeTiles(32, 8, 5, splits)
+
+
+def hopper_tiles(cache: torch.Tensor, rotated: int, window: int) -> HopperTiles | None:
+    tiles = HOPPER_PREFILL.get((cache.shape[4], cache.itemsize))
+    if not (tiles and is_hopper(cache.device) and rotated in (32, 64, 128, 256)):
+        return None
+    return tiles._replace(keys=64) if 0 < window <= SHORT_WINDOW else tiles
 
 
 def prefill_tiles(device: torch.device, dtype: torch.dtype, head_dim: int) -> PrefillTiles:

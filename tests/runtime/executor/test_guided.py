@@ -122,14 +122,14 @@ def test_bans_narrow_a_grammar_or_fail_its_request(executor):
         guided(executor, form, bad_words=["!", "#"])
 
 
-def mixed_batch(executor):
+def mixed_batch(executor, min_tokens=2):
     """The tokens of guided and plain requests that run together."""
     forms = [None, {"json": PERSON}, {"regex": "(!#){5}%(!#)+"}, {"json": SCHEMAS[9]}, {"regex": "(!#){8}"}]
     prompt = executor.tokenizer.encode("!#!#!#!#<|end|>!#!#")
     requests = [
         executor.submit(prompt, SamplingParams(guided_decoding=form, max_tokens=30, seed=1, **options))
         for form in forms
-        for options in ({}, {"temperature": 1, "n": 2, "min_tokens": 2})
+        for options in ({}, {"temperature": 1, "n": 2, "min_tokens": min_tokens, "logit_bias": {9: 1}})
     ]
     drain(executor)
     return [[one.token_ids for one in request.outputs] for request in requests]
@@ -148,8 +148,12 @@ def mixed_batch(executor):
     ],
     ids=["ngram", "lookahead", "chunks", "preemption"],
 )
-def test_no_way_of_scheduling_changes_the_tokens(executor, folder, runtime):
+def test_no_way_of_scheduling_changes_the_tokens(executor, folder, runtime, monkeypatch):
     other = start(folder, dtype="float32", build={"tokens_per_block": 16}, runtime=runtime)
+    assert mixed_batch(other) == mixed_batch(executor)
+    expected = mixed_batch(executor, min_tokens=0)
+    monkeypatch.setattr(masks, "ROWS_FOR_A_THREAD", 1)
+    assert mixed_batch(other, min_tokens=0) == expected
     assert mixed_batch(other) == mixed_batch(executor)
     if "speculative_config" in runtime:
         before = other.stats.steps
@@ -190,7 +194,24 @@ def test_a_grammar_that_takes_too_long_is_refused(executor, monkeypatch):
         guided(executor, {"regex": "a?" * 100_000})
 
 
-def test_a_grammar_whose_masks_are_too_slow_fails_alone(executor, monkeypatch):
+def test_requests_can_be_cancelled_while_their_masks_are_under_way(executor, monkeypatch):
+    (expected,) = guided(executor, {"json": PERSON})
+    monkeypatch.setattr(masks, "ROWS_FOR_A_THREAD", 1)
+    kept, *others = (
+        executor.submit(PROMPT, SamplingParams(guided_decoding={"json": PERSON})) for _ in range(3)
+    )
+    for length, request in enumerate(others, 1):
+        while len(request.outputs[0].token_ids) < length:
+            executor.step()
+        executor.cancel(request)
+    drain(executor)
+    assert kept.outputs[0].token_ids == expected.token_ids
+    assert [each.outputs[0].finish_reason for each in others] == ["cancelled"] * 2
+
+
+@pytest.mark.parametrize("rows_for_a_thread", [1, 16])
+def test_a_grammar_whose_masks_are_too_slow_fails_alone(executor, monkeypatch, rows_for_a_thread):
+    monkeypatch.setattr(masks, "ROWS_FOR_A_THREAD", rows_for_a_thread)
     monkeypatch.setattr(masks, "MAX_MASK_SECONDS", 0)
     beside = executor.submit(PROMPT, SamplingParams(ignore_eos=True))
     with pytest.raises(InputError, match="one mask takes more than"):

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -11,7 +12,11 @@ from transformers import (
 )
 
 from llmctl import InputError, SamplingParams
+from llmctl.runtime.executor.logits_processor import LogitsProcessor
 from llmctl.runtime.scheduler import sample_plan
+from llmctl.runtime.scheduler.sample_plan import rehearsal
+from llmctl.runtime.scheduler.sampling import SETTINGS
+from llmctl.runtime.scheduler.step import Step
 from tests.runtime.helpers import NGRAM, drain, generate, random_prompts, start, tokens_of
 from tests.tiny_models import EOS, reference_model, save_tiny_model
 
@@ -168,3 +173,12 @@ def test_a_setting_that_greedy_decoding_defeats_gets_one_warning(small, options,
     assert words not in caplog.text
     generate(executor, [[1], [2]], max_tokens=1, **options)
     assert caplog.text.count(words) == 1
+
+
+@pytest.mark.parametrize("batch", [1, 3 * VOCAB])
+def test_a_rehearsal_fits_a_vocabulary_that_is_smaller_than_the_batch(batch):
+    slots, processor = np.arange(batch), LogitsProcessor(batch, VOCAB, torch.device("cpu"))
+    step = Step(np.zeros(0), np.zeros(batch, SETTINGS), slots, slots * 0, slots * 0 + 1, [0] * batch)
+    logits, settings, draws = torch.eye(VOCAB)[slots % VOCAB], torch.zeros(batch, 8), torch.zeros(batch, 2)
+    found, *_ = processor.sample(logits, settings.int(), rehearsal(step, VOCAB), draws.int())
+    assert found[:, 0].tolist() == (slots % VOCAB).tolist()

@@ -11,10 +11,10 @@ from tests.interpreter import mend_interpreter
 @each_kind
 @pytest.mark.parametrize(
     ("rows", "tiles"),
-    [(3, LinearTiles(16, 32, 64, 4, 2)), (70, LinearTiles(64, 64, 64, 4, 2, 2))],
+    [(3, LinearTiles(16, 32, 64, 4, 2, 1)), (70, LinearTiles(64, 64, 64, 4, 2, 2))],
 )
 def test_they_match_plain_pytorch(kind, rows, tiles, monkeypatch):
-    monkeypatch.setattr("llmctl.runtime.kernels.gemms.fp8.linear_tiles", lambda *_: tiles)
+    monkeypatch.setattr("llmctl.runtime.kernels.gemms.dense.linear_tiles", lambda *_: tiles)
     monkeypatch.delattr(torch, "_scaled_mm")
     mend_interpreter(monkeypatch)
     device = "cuda" if torch.cuda.is_available() else "cpu"

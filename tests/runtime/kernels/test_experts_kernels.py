@@ -60,6 +60,17 @@ def test_one_token_in_mxfp4_with_biases_and_more_spans_than_slices(monkeypatch):
     assert error_of(plugin, state, routed_tokens(1, plugin, state)) < 1e-3
 
 
+@pytest.mark.parametrize(("hidden", "gelu"), [(384, 0), (512, 1)])
+def test_many_rows_in_whole_blocks(hidden, gelu, monkeypatch):
+    plugin, state = experts_case(Shape(hidden, 256, 5, 2), Encoding.FP8_BLOCKS, F16, DEVICE)
+    tiles = expert_tiles.expert_tiles(75, 2, *plugin.weights(*state)[2:], F16)
+    blocks = (expert_tiles.BlockTiles(64, 4, 2),) * 2
+    monkeypatch.setattr(launcher, "expert_tiles", lambda *_: tiles._replace(blocks=blocks))
+    monkeypatch.delattr(launcher, "grouped_gemm")
+    x = routed_tokens(75, plugin, state, skewed=True)
+    assert error_of(replace(plugin, gelu=gelu), state, x) < tolerance(Encoding.FP8_BLOCKS, F16)
+
+
 def test_gelu_and_scaled_gates():
     plugin, state = experts_case(RAGGED, Encoding.PLAIN, F32, DEVICE)
     plugin, state = replace(plugin, gelu=1, scaled_gates=1), [*state, torch.rand(5, device=DEVICE) + 0.5]

@@ -10,6 +10,7 @@ from llmctl.runtime.backends import plain_ops
 from llmctl.runtime.kernels import int4
 from llmctl.runtime.kernels.tuning.int4 import Int4Tiles, int4_tiles
 from llmctl.runtime.kernels.tuning.linear import LINEAR_TIERS
+from llmctl.runtime.kernels.tuning.streaming import STREAM_TIERS
 from tests.interpreter import mend_interpreter
 from tests.kernel_cases import int4_case, nvfp4_case, random_tensor, relative_error
 
@@ -57,7 +58,7 @@ def test_start_up_meets_every_setting_that_a_run_can(hopper, monkeypatch):
     monkeypatch.setattr("llmctl.runtime.kernels.tuning.int4.is_hopper", lambda device: hopper)
     linear, _ = int4_case(8, 1024, 128, F16, DEVICE)
     for most in (2, 5, 100, 300, 600):
-        warmed = {min(rows, most) for rows in (1, 3, *LINEAR_TIERS)}
+        warmed = {min(rows, most) for rows in (1, *STREAM_TIERS, *LINEAR_TIERS)}
         met, possible = (
             {int4_tiles(count, linear, False) for count in counts} for counts in (warmed, range(1, most + 1))
         )

@@ -155,7 +155,7 @@ def test_paged_attention(op, window, dtype, cache_dtype, limit, kind, monkeypatc
 @pytest.mark.parametrize(
     ("count", "tiles"),
     [
-        (3, LinearTiles(16, 32, 64, 4, 2)),
+        (3, LinearTiles(16, 32, 64, 4, 2, band=1)),
         (150, LinearTiles(64, 64, 64, 4, 2, band=2, resident=1)),
     ],
 )
@@ -175,8 +175,13 @@ def test_what_lies_beyond_an_inputs_rows_changes_nothing(count):
     assert torch.equal(*(linear(each, weight, (0.1,), F16, tiles) for each in (x, roomy.copy_(x))))
 
 
-@pytest.mark.parametrize(("vocab", "dtype"), [(50, F32), (5000, F16)])
-def test_sampling_matches_token_for_token(vocab, dtype):
+def sample_by(rows, logits, settings):
+    """With few rows, each is spread over several programs."""
+    return torch.cat([sample(*each) for each in zip(logits.split(rows), settings.split(rows), strict=True)])
+
+
+@pytest.mark.parametrize(("vocab", "dtype", "rows"), [(50, F32, 27), (5000, F16, 27), (9000, F16, 2)])
+def test_sampling_matches_token_for_token(vocab, dtype, rows):
     options = [
         {},
         {"temperature": 0.7},
@@ -191,9 +196,10 @@ def test_sampling_matches_token_for_token(vocab, dtype):
     params = [SamplingParams(**option, logprobs=True) for option in options * 3]
     logits = random_tensor((len(params), vocab), dtype, DEVICE, 2.0)
     logits[:, 3] = -torch.inf
-    logits[0, [9, 30]] = 50  # A tie goes to the first.
+    logits[0, [9, 30, -1]] = logits[9, [-1, vocab // 2]] = 50  # A tie goes to the first.
     settings = sampling_settings(params, vocab, DEVICE)
-    got, expected = sample(logits, settings), sample_reference(logits, settings)
+    got = sample_by(rows, logits, settings)
+    expected = sample_reference(logits, settings)
     assert got[:, 0].tolist() == expected[:, 0].tolist()
     torch.testing.assert_close(got.view(F32)[:, 1], expected.view(F32)[:, 1], atol=1e-4, rtol=1e-5)
 
@@ -204,7 +210,11 @@ def test_a_draw_from_logits_that_are_not_finite_says_so(options):
     logits = random_tensor((5, 5000), F16, DEVICE, 2.0)
     logits[0, 4500], logits[1, 7], logits[2], logits[3] = torch.nan, torch.inf, torch.nan, -torch.inf
     settings = sampling_settings([SamplingParams(**options)] * 5, 5000, DEVICE)
-    for draws in (sample(logits, settings), sample_reference(logits, settings)):
+    for draws in (
+        sample(logits, settings),
+        sample_by(1, logits, settings),
+        sample_reference(logits, settings),
+    ):
         assert draws[:4, 0].tolist() == [0] * 4
         assert str(draws.view(F32)[:4, 1].tolist()) == "[nan, nan, nan, -inf]"
         assert draws.view(F32)[4, 1].isfinite()

@@ -14,7 +14,8 @@ KERNELS = {
     for file in (ROOT / "runtime/kernels").glob("*.py")
     for name in re.findall(r"^def (\w+_kernel)\(", file.read_text(), re.MULTILINE)
 }
-HOPPER_ONLY = {"thin_linear_kernel", "tiled_linear_kernel", "lora_linear_kernel"}
+HOPPER_ONLY = {"tiled_linear_kernel", "lora_linear_kernel"}
+HOPPER_ONLY |= {"streaming_gemm_kernel", "sum_shares_kernel", "block_gate_up_kernel", "block_down_kernel"}
 TARGETS = ["sm75", "sm80", "sm86", "sm89", "sm100", "sm120"]
 
 
@@ -38,3 +39,14 @@ def test_each_setting(target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_setting_for_each_model_and_type(target):
     assert compiled(target, "--types", "float16", "float32", *["bfloat16"] * (target != "sm75"))
+
+
+@pytest.mark.heavy
+def test_the_streaming_gemms_settings_fit_hopper():
+    script = """
+from tools.other_gpus import variants
+found = [each for each in variants(90, ["auto"], once=False) if each.kernel == "streaming_gemm_kernel"]
+assert found and all(0 < each.shared <= 232_448 for each in found), found
+"""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, check=True)

@@ -280,6 +280,7 @@ def test_a_runtime_limit_above_the_engines_is_refused():
     [
         ({"cuda_graph_max_batch_size": 20}, 256, [1, 2, 4, 8, 16, 20]),
         ({}, 300, [1, 2, 4, *range(8, 129, 8), 192, 256, 300]),
+        ({}, 4096, [1, 2, 4, *range(8, 129, 8), *range(192, 1025, 64), *range(1152, 2049, 128)]),
         ({"cuda_graph_padding_enabled": False}, 5, [1, 2, 3, 4, 5]),
         ({"cuda_graph_batch_sizes": [7, 3, 99]}, 50, [3, 7, 50]),
         ({"cuda_graph_batch_sizes": [1, 2, 4, 8], "cuda_graph_max_batch_size": 8}, 50, [1, 2, 4, 8]),

@@ -123,7 +123,7 @@ def test_the_gpu_ops_run_it_without_kernels_and_use_those_that_it_registers(monk
 
     class Int8Gemm(GpuGemm):
         def plain(self, x, linear):
-            return "from its own kernel"
+            return y
 
     monkeypatch.setitem(GPU_GEMMS, Int8Linear, Int8Gemm)
-    assert GpuOps(F32, CPU).linear(x, linear) == "from its own kernel"
+    assert GpuOps(F32, CPU).linear(x, linear) is y

@@ -1,0 +1,1 @@
+"""Causal attention for chunks on Hopper, in Gluon: one warpgroup loads keys, and two attend to them."""

@@ -1,0 +1,157 @@
+"""The kernel, and the two warpgroups that attend. It follows FlashAttention-3's order of work."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+
+from llmctl.runtime.kernels.common import await_inputs
+from llmctl.runtime.kernels.hopper_prefill.loader import load_tiles
+from llmctl.runtime.kernels.hopper_prefill.rows import indices, load_queries, product_layout, store_outputs
+from llmctl.runtime.kernels.hopper_prefill.tasks import ROWS, first_key, task, tiles_of
+
+LIFT = gl.constexpr(14)
+"""Weights are 2 to this power times too large, so that small ones survive their rounding to float16."""
+
+
+@gluon.jit
+def _start_scores(queries, k, HALF: gl.constexpr, C):
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.KEYS, 32 if C.SPLIT else 16])
+    scores, k = gl.zeros([ROWS, C.KEYS], gl.float32, layout), k.permute((1, 0))
+    if C.SPLIT:  # The small part comes first, since FP8 products are summed with few bits.
+        scores = warpgroup_mma(queries.index(2 + HALF), k, scores, use_acc=False, is_async=True)
+    return warpgroup_mma(queries.index(HALF), k, scores, use_acc=C.SPLIT, is_async=True)
+
+
+@gluon.jit
+def _softmax(scores, scale, peak, total, start, position, count, HALF: gl.constexpr, C):
+    """As `online_softmax`, for the tile whose first key is `start`. Most tiles need no mask."""
+    scores = gl.convert_layout(scores, product_layout(C.KEYS), assert_trivial=True)
+    masked = start + C.KEYS > position + 1
+    if C.WINDOW:
+        masked |= start < position + count - C.WINDOW
+    if masked:
+        rows, keys = indices(HALF, C.KEYS, product_layout(C.KEYS))
+        own = position - start + rows // C.GROUP
+        visible = keys <= own
+        if C.SINKS:
+            visible &= (keys > own - C.WINDOW) | (keys < C.SINKS - start)
+        elif C.WINDOW:
+            visible &= keys > own - C.WINDOW
+        scores = gl.where(visible, scores, float("-inf"))
+    new_peak = gl.maximum(peak, gl.max(scores, axis=1) * scale - LIFT)
+    weights = gl.exp2(scores * scale[:, None] - new_peak[:, None])
+    decay = gl.exp2(peak - new_peak)
+    return weights, decay, new_peak, total * decay + gl.sum(weights, axis=1)
+
+
+@gluon.jit
+def _no_keys_yet(sink_logits, kv_head, HALF: gl.constexpr, C):
+    """The peak and the total that a softmax starts with."""
+    layout: gl.constexpr = gl.SliceLayout(1, product_layout(C.KEYS))
+    peak, total = gl.full([ROWS], -1e30, gl.float32, layout), gl.zeros([ROWS], gl.float32, layout)
+    if C.LEARNED_SINKS:
+        heads = kv_head * C.GROUP + (HALF * ROWS + gl.arange(0, ROWS, layout)) % C.GROUP
+        peak, total = gl.load(sink_logits + heads) * 1.4426950408889634 - LIFT, total + 2**LIFT
+    return peak, total
+
+
+@gluon.jit
+def _by_row(acc, factors, C):
+    return acc * gl.convert_layout(factors, gl.SliceLayout(1, product_layout(C.DIMS)))[:, None]
+
+
+@gluon.jit
+def _await_stage(filled, used, C):
+    mbarrier.wait(filled.index(used % C.STAGES), used // C.STAGES & 1)
+
+
+@gluon.jit
+def _attend(step, ring, queries, turns, source, out, scales, sink_logits, HALF: gl.constexpr, C):
+    """Takes one half of each task's rows. A tile's softmax runs while the tile before is being summed."""
+    keys, values, filled, emptied = ring
+    score_scale, out_scale, gate_gain = scales
+    operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(C.DIMS), 2)
+    turn, used, beat = 0, 0, 0
+    first, count, position, _table, kv_head = task(step, turn, C)
+    await_inputs(True)
+    while count > 0:
+        tiles, gap = tiles_of(position, count, C)
+        following = task(step, turn + 1, C)
+        peak, total = _no_keys_yet(sink_logits, kv_head, HALF, C)
+        scale = load_queries(queries, source, first, count, position, kv_head, HALF, C) * score_scale
+        acc = gl.zeros([ROWS, C.DIMS], gl.float32, product_layout(C.DIMS))
+
+        _await_stage(filled, used, C)
+        scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, keys.index(used % C.STAGES), HALF, C)])
+        mbarrier.arrive(emptied.index(used % C.STAGES))
+        start = first_key(0, gap, C)
+        weights, decay, peak, total = _softmax(scores, scale, peak, total, start, position, count, HALF, C)
+        p = gl.convert_layout(weights.to(values.dtype), operand)
+        used += 1
+        _await_stage(filled, used, C)
+        for tile in range(1, tiles):
+            stage, start = used % C.STAGES, first_key(tile, gap, C)
+            if C.PINGPONG:  # The halves take turns at the tensor cores.
+                mbarrier.wait(turns.index(HALF), (beat + 1 - HALF) & 1)
+                beat += 1
+            scoring = _start_scores(queries, keys.index(stage), HALF, C)
+            summing = warpgroup_mma(p, values.index(stage), _by_row(acc, decay, C), is_async=True)
+            if C.PINGPONG:
+                mbarrier.arrive(turns.index(1 - HALF))
+            scores = warpgroup_mma_wait(1, deps=[scoring])
+            weights, decay, peak, total = _softmax(
+                scores, scale, peak, total, start, position, count, HALF, C
+            )
+            # These two waits keep the compilers from moving the softmax behind the wait for the sums.
+            weights, total = warpgroup_mma_wait(1, deps=[weights, total])
+            used += 1
+            _await_stage(filled, used, C)
+            acc = warpgroup_mma_wait(0, deps=[summing])
+            mbarrier.arrive(emptied.index(stage))
+            p = gl.convert_layout(weights.to(values.dtype), operand)
+        summing = warpgroup_mma(p, values.index(used % C.STAGES), _by_row(acc, decay, C), is_async=True)
+        acc = warpgroup_mma_wait(0, deps=[summing])
+        mbarrier.arrive(emptied.index(used % C.STAGES))
+
+        result = _by_row(acc, out_scale / total, C)
+        store_outputs(out, result, source[0], gate_gain, first, count, kv_head, HALF, C)
+        used, turn = used + 1, turn + 1
+        first, count, position, _table, kv_head = following
+
+
+@gluon.jit
+def _buffers(COUNT: gl.constexpr, HEIGHT: gl.constexpr, dtype: gl.constexpr, C):
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([HEIGHT, C.DIMS], dtype)
+    return gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, C.DIMS], layout)
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit(do_not_specialize=["num_spans"])
+def hopper_prefill_kernel(
+    out, qkv, cache, positions, blocks, spans, num_spans, rope, qk_norm, sink_logits,
+    q_gain, eps, score_scale, out_scale, gate_gain, C,
+):  # fmt: skip
+    """One program for each multiprocessor. Takes queries before their RoPE, and all keys from the cache."""
+    WIDE: gl.constexpr = gl.float16 if cache.dtype.element_ty == gl.float8e4nv else cache.dtype.element_ty
+    SCORED: gl.constexpr = gl.float8e4nv if C.SPLIT else WIDE
+    queries = _buffers(4 if C.SPLIT else 2, ROWS, SCORED, C)
+    keys, values = _buffers(C.STAGES, C.KEYS, SCORED, C), _buffers(C.STAGES, C.KEYS, WIDE, C)
+    ring, turns = (keys, values, _barriers(C.STAGES, 1), _barriers(C.STAGES, 2)), _barriers(2, 1)
+    step, source = (spans, num_spans, positions), (qkv, rope, qk_norm, q_gain, eps)
+    scales = score_scale, out_scale, gate_gain
+    gl.warp_specialize(
+        [
+            (_attend, (step, ring, queries, turns, source, out, scales, sink_logits, gl.constexpr(0), C)),
+            (_attend, (step, ring, queries, turns, source, out, scales, sink_logits, gl.constexpr(1), C)),
+            (load_tiles, (step, ring, qkv, cache, blocks, C)),
+        ],
+        [4, 4],
+        [C.REGISTERS, 504 - 2 * C.REGISTERS],  # The three share what 384 threads start with, 168 each.
+    )

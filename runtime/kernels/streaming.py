@@ -1,0 +1,60 @@
+"""Launches the streaming GEMM."""
+
+import torch
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from llmctl.runtime.host.integers import cdiv
+from llmctl.runtime.kernels.common import multiprocessors, new_rows, room_of
+from llmctl.runtime.kernels.epilogue import Epilogue
+from llmctl.runtime.kernels.streaming_gemm import streaming_gemm_kernel
+from llmctl.runtime.kernels.tuning.streaming import BAND, StreamTiles
+from llmctl.runtime.weights.spans import SPAN
+
+
+def streaming_gemm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: tuple[float, ...],
+    dtype: torch.dtype,
+    tiles: StreamTiles,
+    epilogue: Epilogue | None = None,
+    gelu: bool = False,
+    groups: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """As `linear.linear`, except that a split depth gives the result in shares, for `shares.summed`.
+
+    With `groups`, which has one for each span, the weights are INT4.
+    """
+    (count, inputs), halves, slices = x.shape, len(scales), tiles.slices
+    width, outputs = len(weight) // halves, tiles.columns // halves
+    depth, stored, step = inputs // slices, weight.shape[1], tiles.step // x.itemsize
+    across, places = cdiv(width, outputs), multiprocessors(x.device) * tiles.resident
+    share = cdiv(depth, max(1, min(tiles.splits, places // across)) * step) * step
+    if (splits := cdiv(depth, share)) > 1:
+        out = x.new_empty((splits, count, width), dtype=torch.float32)
+    else:
+        out = new_rows(x, width, dtype)
+    shape = [width // BAND, 2, BAND] if halves == 2 else [1, slices, width]
+    block = [outputs // BAND, 2, BAND] if halves == 2 else [1, slices, outputs]
+    strides = [BAND * stored, width * stored if halves == 2 else stored // slices, stored, 1]
+    weights = _swizzled(weight, [*shape, stored // slices], strides, [*block, step * stored // inputs])
+    rows, scaling = min(room_of(x), tiles.rows), None
+    source = _swizzled(x, [slices, rows, depth], [depth, inputs, 1], [slices, tiles.rows, step])
+    if groups is not None:
+        spans, words, layout = depth // SPAN, groups.view(torch.int32), NVMMASharedLayout(0, 32, 4)
+        strides = [len(weight), BAND, width if halves == 2 else spans * width, 1]
+        scaling = TensorDescriptor(words, [spans, *shape], strides, [step // SPAN, *block], layout)
+    streaming_gemm_kernel[(cdiv(across, cdiv(across, places)), splits)](
+        out, source, weights, scaling, *(epilogue or Epilogue()), count, scales[0], scales[-1],
+        width, depth, share, tiles.release, halves == 2, gelu, tiles.stages,
+        num_warps=tiles.warps, launch_pdl=True,
+    )  # fmt: skip
+    return out
+
+
+def _swizzled(
+    tensor: torch.Tensor, shape: list[int], strides: list[int], block: list[int]
+) -> TensorDescriptor:
+    layout = NVMMASharedLayout(min(128, block[-1] * tensor.itemsize), 8 * tensor.itemsize, len(shape))
+    return TensorDescriptor(tensor, shape, strides, block, layout)

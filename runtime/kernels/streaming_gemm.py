@@ -1,0 +1,171 @@
+"""Hopper's GEMM for few rows, whose time goes into reading the weights: FP8, 16-bit or INT4.
+
+It is written in Gluon, since Triton's own pipelining can't start the weights' loads before the input exists.
+A program keeps a ring of steps on their way into shared memory, and fills it while the kernel before runs.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from llmctl.runtime.kernels.activation import gated
+from llmctl.runtime.kernels.common import narrow
+from llmctl.runtime.kernels.epilogue import finish
+from llmctl.runtime.kernels.widening import INT4_BFLOAT16, INT4_FLOAT16
+
+
+@gluon.jit
+def _ring(source, STAGES: gl.constexpr):
+    return gl.allocate_shared_memory(source.dtype, [STAGES] + source.block_type.shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def _fetch_weights(x, weight, groups, w_ring, g_ring, full, slot, column, at, wanted):
+    """The slot's barrier then also expects the step's input."""
+    arrived, band, lane = full.index(slot), 0, column
+    if weight.block_type.shape[0] > 1:
+        band, lane = column // weight.block_type.shape[2], 0
+    BYTES: gl.constexpr = weight.block_type.nbytes + x.block_type.nbytes
+    if groups is None:
+        mbarrier.expect(arrived, BYTES, wanted)
+        tma.async_copy_global_to_shared(weight, [band, 0, lane, at], arrived, w_ring.index(slot), wanted)
+    else:
+        mbarrier.expect(arrived, BYTES + groups.block_type.nbytes, wanted)
+        tma.async_copy_global_to_shared(weight, [band, 0, lane, at // 4], arrived, w_ring.index(slot), wanted)
+        tma.async_copy_global_to_shared(
+            groups, [at // 128, band, 0, lane], arrived, g_ring.index(slot), wanted
+        )
+
+
+@gluon.jit
+def _next_step(column, at, first, last, STEP: gl.constexpr, OUTPUTS: gl.constexpr):
+    ended = at + STEP >= last
+    return gl.where(ended, column + gl.num_programs(0) * OUTPUTS, column), gl.where(ended, first, at + STEP)
+
+
+@gluon.jit
+def _add_packed(acc, words, groups, inputs, SUMS: gl.constexpr):
+    """Tensor cores take each run from registers, and multiply it while the next is widened."""
+    M: gl.constexpr = groups.shape[1] * groups.shape[2] * groups.shape[3]
+    SPANS: gl.constexpr = groups.shape[0]
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    CODE: gl.constexpr = INT4_BFLOAT16 if inputs.dtype == gl.bfloat16 else INT4_FLOAT16
+    for span in gl.static_range(SPANS):
+        codes = words.reshape([M, SPANS * 32]).slice(span * 32, 32, 1).load(LEFT)
+        group = groups.reshape([SPANS * M]).slice(span * M, M).load(gl.SliceLayout(1, LEFT))
+        for run in gl.static_range(4):
+            operands = [codes, group[:, None], gl.full([M, 32], 4 * run, gl.int32, LEFT)]
+            w = gl.inline_asm_elementwise(CODE, "=r,r,r,r,r,r", operands, inputs.dtype, True, 2)
+            right = inputs.slice(span * 128 + run * 32, 32, 1).permute([1, 0])
+            acc = hopper.warpgroup_mma(w, right, acc, is_async=True)
+    return acc
+
+
+@gluon.jit
+def _indices(tile):
+    """Of its outputs, and of its rows of the input."""
+    LAYOUT: gl.constexpr = tile.type.layout
+    outputs = gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))
+    return outputs[:, None], gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _places(lanes, tile, width, weight):
+    """The output and the part that each of a tile's rows of weights belongs to."""
+    PARTS: gl.constexpr = weight.block_type.shape[1]
+    BAND: gl.constexpr = weight.block_type.shape[2]
+    return gl.minimum(tile + lanes // (PARTS * BAND) * BAND + lanes % BAND, width - 1), lanes // BAND % PARTS
+
+
+@gluon.jit(do_not_specialize=["count", "share", "release"])
+def streaming_gemm_kernel(
+    out, x, weight, groups, row_scales, column_scales, bias, bias_gain, count, scale, up_scale,
+    width, depth, share, release,
+    GATED: gl.constexpr, GELU: gl.constexpr, STAGES: gl.constexpr,
+):  # fmt: skip
+    """The weights are the left operand, so a tile has 64 rows of them or more, and as few as 8 of the input.
+
+    Its rows come in parts: the same outputs of the gate and of its partner, or slices of the same outputs'
+    depth. Slices make tiles narrow enough to go round. The input's slices are stacked in the same way, and
+    the products of matching slices lie on the result's diagonal. The gate and its partner alternate in bands
+    of 8 rows, which leaves each pair of sums with one thread.
+
+    `x`, `weight` and `groups` are tensor descriptors. `depth` is a slice's, of which a program has a `share`.
+    """
+    PARTS: gl.constexpr = weight.block_type.shape[1]
+    BAND: gl.constexpr = weight.block_type.shape[2]
+    OUTPUTS: gl.constexpr = weight.block_type.shape[0] * BAND
+    SLICES: gl.constexpr = x.block_type.shape[0]
+    ROWS: gl.constexpr = x.block_type.shape[1]
+    STEP: gl.constexpr = x.block_type.shape[2]
+    M: gl.constexpr = PARTS * OUTPUTS
+    N: gl.constexpr = SLICES * ROWS
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [gl.num_warps(), 1], [16, N, 256 // x.dtype.primitive_bitwidth]
+    )
+    w_ring, x_ring = _ring(weight, STAGES), _ring(x, STAGES)
+    g_ring = w_ring if groups is None else _ring(groups, STAGES)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for each in gl.static_range(STAGES):
+        mbarrier.init(full.index(each), 1)
+    hopper.fence_async_shared()
+    start, stride = gl.program_id(0) * OUTPUTS, gl.num_programs(0) * OUTPUTS
+    first = gl.program_id(1) * share
+    last = gl.minimum(first + share, depth)
+    steps_left = gl.cdiv(width - start, stride) * gl.cdiv(last - first, STEP)
+
+    column, at = start, first
+    for early in range(STAGES):
+        _fetch_weights(x, weight, groups, w_ring, g_ring, full, early, column, at, column < width)
+        column, at = _next_step(column, at, first, last, STEP, OUTPUTS)
+    gdc_wait()
+    column, at = start, first
+    for early in range(STAGES):
+        tma.async_copy_global_to_shared(x, [0, 0, at], full.index(early), x_ring.index(early), column < width)
+        column, at = _next_step(column, at, first, last, STEP, OUTPUTS)
+
+    slot, phase = 0, 0
+    for tile in range(start, width, stride):
+        acc = hopper.warpgroup_mma_init(gl.zeros([M, N], gl.float32, SUMS))
+        for _ in range(first, last, STEP):
+            steps_left -= 1
+            if steps_left <= release:  # The next GEMM's weights then arrive in the gap between the two.
+                gdc_launch_dependents()
+            mbarrier.wait(full.index(slot), phase)
+            inputs = x_ring.index(slot).reshape([N, STEP])
+            if groups is None:
+                weights = w_ring.index(slot).reshape([M, STEP])
+                acc = hopper.warpgroup_mma(weights, inputs.permute([1, 0]), acc, is_async=True)
+            else:
+                acc = _add_packed(acc, w_ring.index(slot), g_ring.index(slot), inputs, SUMS)
+            acc, wanted = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, [acc])), column < width
+            tl.debug_barrier()
+            _fetch_weights(x, weight, groups, w_ring, g_ring, full, slot, column, at, wanted)
+            tma.async_copy_global_to_shared(x, [0, 0, at], full.index(slot), x_ring.index(slot), wanted)
+            if wanted:
+                column, at = _next_step(column, at, first, last, STEP, OUTPUTS)
+            phase = gl.where(slot == STAGES - 1, 1 - phase, phase)
+            slot = gl.where(slot == STAGES - 1, 0, slot + 1)
+
+        sums = hopper.warpgroup_mma_wait(0, [acc])
+        if SLICES > 1:
+            lanes, tokens = _indices(sums)
+            sums = gl.where(lanes // OUTPUTS == tokens // ROWS, sums, 0.0)
+            sums = gl.sum(gl.sum(sums.reshape([SLICES, OUTPUTS, SLICES, ROWS]), 2), 0)
+        lanes, rows = _indices(sums)
+        outputs, parts = _places(lanes, tile, width, weight)
+        columns = outputs + parts * width
+        gain = None if bias is None else gl.where(gl.program_id(1) == 0, bias_gain, 0.0)
+        sums = finish(sums, rows, columns, count, row_scales, column_scales, bias, gain)
+        if GATED:
+            pairs = sums.reshape([OUTPUTS // BAND, 2, BAND, N]).permute([0, 2, 3, 1])
+            gate, up = gl.split(pairs.reshape([OUTPUTS, N, 2]))
+            result = gated(gate * scale, up * up_scale, GELU)
+        else:
+            result = sums * scale
+        near, own = _indices(result)
+        places = out + (gl.program_id(1) * count + own) * width + tile + near
+        gl.store(places, narrow(result, out.dtype.element_ty), (own < count) & (tile + near < width))
