@@ -1,91 +1,34 @@
-"""Runs a Gluon kernel's source on a CPU, for which Triton has no interpreter. Each warpgroup is a thread.
+"""Runs a Gluon kernel's source on a CPU, for which Triton has no interpreter. Each partition is a thread.
 
-It follows addresses, masks and the phases of barriers, and ignores layouts. Asynchronous work happens as late
-as it may, so a buffer that is released too soon shows in the result.
+It follows addresses, masks and the phases of barriers, and ignores layouts. A product reads its operands as
+late as it may, so a buffer that is released too soon shows in the result. An argument named `x` is the input,
+which may be read only after the wait for the kernel before.
 """
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from types import FunctionType, SimpleNamespace
 
 import torch
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language import constexpr
 
-PATIENCE = 20
-"""Seconds after which a wait counts as a deadlock."""
-own = threading.local()
-
-
-class Pointer:
-    def __init__(self, memory, at=0):
-        self.memory, self.at = memory.view(-1), torch.as_tensor(at)
-        self.dtype = SimpleNamespace(element_ty=memory.dtype)
-
-    def __add__(self, offsets):
-        return Pointer(self.memory, self.at + offsets)
-
-
-def load(pointer, mask=True, other=0, **_):
-    at, mask = torch.broadcast_tensors(pointer.at, torch.as_tensor(mask))
-    assert (at[mask] >= 0).all()
-    values = torch.full(at.shape, other).to(pointer.memory.dtype)
-    values[mask] = pointer.memory[at[mask]]
-    return values
-
-
-def store(pointer, values, mask):
-    at, mask = torch.broadcast_tensors(pointer.at, mask)
-    pointer.memory[at[mask]] = values[mask]
-
-
-class Shared:
-    def __init__(self, values):
-        self.values, self.dtype, self.store = values, values.dtype, values.copy_
-
-    def index(self, index):
-        return Shared(self.values[int(index)])
-
-    def slice(self, start, length):
-        return Shared(self.values[start : start + length])
-
-    def permute(self, order):
-        return Shared(self.values.permute(order))
-
-
-class Barrier:
-    def init(self, count):
-        self.count, self.arrivals, self.changed = count, 0, threading.Condition()
-
-    def arrive(self):
-        with self.changed:
-            self.arrivals += 1
-            self.changed.notify_all()
-
-    def wait(self, phase):
-        with self.changed:
-            assert self.changed.wait_for(lambda: self.arrivals // self.count % 2 != phase, PATIENCE), (
-                "deadlock"
-            )
-
-
-def allocate(dtype, shape, layout):
-    if dtype == torch.int64:
-        return SimpleNamespace(index=[Barrier() for _ in range(shape[0])].__getitem__)
-    return Shared(torch.full(shape, torch.nan).to(dtype))
+from tests.gluon_memory import Barrier, Descriptor, Pointer, Shared, Tile, allocate, load, own, store
+from tests.ptx import run_on_pairs
 
 
 def start_product(a, b, acc, *, use_acc=True, is_async):
-    own.products.append(product := SimpleNamespace(result=None))
+    own.products.append(started := SimpleNamespace(result=None))
     a = a.values if isinstance(a, Shared) else a
-    product.compute = lambda: a.float() @ b.values.float() + (getattr(acc, "result", acc) if use_acc else 0)
-    return product
+    started.compute = lambda: a.float() @ b.values.float() + (getattr(acc, "result", acc) if use_acc else 0)
+    return started
 
 
 def await_products(outstanding, deps):
     while len(own.products) > outstanding:
-        product = own.products.pop(0)
-        product.result = product.compute()
-    results = [getattr(each, "result", each) for each in deps]
+        started = own.products.pop(0)
+        started.result = started.compute()
+    results = [each if getattr(each, "result", None) is None else each.result for each in deps]
     return results if len(deps) > 1 else results[0]
 
 
@@ -95,13 +38,23 @@ def finish_copies(barrier):
         buffer.store(load(*source))
 
 
-def warp_specialize(partitions, warps, registers):
-    def run(function, arguments, program=own.program):
-        own.program, own.products, own.copies = program, [], []
-        function(*arguments)
+def await_inputs(*_):
+    own.has_waited = True
 
+
+def launch_dependents():
+    assert own.has_waited
+
+
+def run(function, arguments, program, grid, has_waited=False):
+    own.program, own.grid, own.has_waited, own.products, own.copies = program, grid, has_waited, [], []
+    function(*arguments)
+    assert not own.products
+
+
+def warp_specialize(partitions, warps, registers):
     with ThreadPoolExecutor(len(partitions)) as pool:
-        for future in [pool.submit(run, *partition) for partition in partitions]:
+        for future in [pool.submit(run, *each, own.program, own.grid, own.has_waited) for each in partitions]:
             future.result()
 
 
@@ -109,16 +62,21 @@ def nothing(*_, **__):
     pass
 
 
+def first(value, *_, **__):
+    return value
+
+
 def elementwise(function):
     return lambda *values: function(*map(torch.as_tensor, values))
 
 
 LAYOUTS = "BlockedLayout", "SliceLayout", "DotOperandLayout", "NVMMADistributedLayout"
+TYPES = "float16", "bfloat16", "float32", "int16", "int32", "int64"
 LANGUAGE = SimpleNamespace(
-    **dict.fromkeys(LAYOUTS, nothing),
+    **dict.fromkeys((*LAYOUTS, "debug_barrier"), nothing),
     **{name: elementwise(getattr(torch, name)) for name in ("where", "minimum", "maximum")},
-    **{name: getattr(torch, name) for name in ("abs", "exp2", "rsqrt", "sigmoid", "clamp", "sum")},
-    **{name: getattr(torch, name) for name in ("float16", "float32", "int64")},
+    **{name: getattr(torch, name) for name in (*TYPES, "abs", "exp2", "rsqrt", "sigmoid", "clamp", "sum")},
+    **dict.fromkeys(("convert_layout", "pointer_type"), first),
     float8e4nv=torch.float8_e4m3fn,
     NVMMASharedLayout=SimpleNamespace(get_default_for=nothing),
     constexpr=int,
@@ -127,42 +85,55 @@ LANGUAGE = SimpleNamespace(
     store=store,
     allocate_shared_memory=allocate,
     warp_specialize=warp_specialize,
-    program_id=lambda axis: own.program[0],
-    num_programs=lambda axis: own.program[1],
-    arange=lambda start, end, layout: torch.arange(start, end),
-    full=lambda shape, value, dtype, layout: torch.full(shape, value, dtype=dtype),
-    zeros=lambda shape, dtype, layout: torch.zeros(shape, dtype=dtype),
-    convert_layout=lambda values, layout, **_: values,
+    program_id=lambda axis: own.program[axis],
+    num_programs=lambda axis: own.grid[axis],
+    num_warps=lambda: 4,
+    arange=lambda start, end, layout: torch.arange(start, end).as_subclass(Tile),
+    full=lambda shape, value, dtype, layout: torch.full(shape, value, dtype=dtype).as_subclass(Tile),
+    zeros=lambda shape, dtype, layout: torch.zeros(shape, dtype=dtype).as_subclass(Tile),
+    cast=lambda value, dtype: torch.as_tensor(value).to(dtype),
     cdiv=lambda a, b: (a + b - 1) // b,
+    fdiv=torch.div,
     max=torch.amax,
     split=lambda values: values.unbind(-1),
     join=lambda *values: torch.stack(values, dim=-1),
+    inline_asm_elementwise=lambda code, _, operands, dtype, *__: run_on_pairs(code, operands).view(dtype),
 )
-STAND_INS = {
-    "gl": LANGUAGE,
-    "tl": LANGUAGE,
+HOPPER = {
     "mbarrier": SimpleNamespace(
-        init=Barrier.init, arrive=Barrier.arrive, wait=Barrier.wait, MBarrierLayout=nothing
+        **{name: getattr(Barrier, name) for name in ("init", "arrive", "expect", "wait")},
+        MBarrierLayout=nothing,
     ),
     "async_copy": SimpleNamespace(
         async_copy_global_to_shared=lambda *copy: own.copies.append(copy), mbarrier_arrive=finish_copies
     ),
+    "tma": SimpleNamespace(async_copy_global_to_shared=Descriptor.copy),
+    "mma_v2": lambda a, b, acc: a.float() @ b.float() + acc,
     "warpgroup_mma": start_product,
+    "warpgroup_mma_init": first,
     "warpgroup_mma_wait": await_products,
-    "prefetch": load,
-    "await_inputs": nothing,
     "fence_async_shared": nothing,
+}
+STAND_INS = {
+    **HOPPER,
+    **dict.fromkeys(("gl", "tl"), LANGUAGE),
+    **dict.fromkeys(("await_inputs", "gdc_wait"), await_inputs),
+    "hopper": SimpleNamespace(**HOPPER),
+    "gdc_launch_dependents": launch_dependents,
+    "prefetch": lambda pointer: load(Pointer(pointer.memory, pointer.at)),
 }
 
 
-def on_cpu(value):
+def on_cpu(value, name=""):
     """A kernel's function with stand-ins for all that it names, or an argument for such a function."""
     if isinstance(value, torch.Tensor):
-        return Pointer(value)
+        return Pointer(value, is_input=name == "x")
+    if isinstance(value, TensorDescriptor):
+        return Descriptor(value, is_input=name == "x")
     if isinstance(value, constexpr):
         return value.value
     if isinstance(value, tuple):
-        return type(value)(*map(on_cpu, value))
+        return getattr(value, "_make", tuple)(map(on_cpu, value))
     if not isinstance(function := getattr(value, "fn", None), FunctionType):
         return value
     names = set(function.__code__.co_names) & set(function.__globals__)
@@ -174,12 +145,13 @@ class Kernel:
     """Takes the place of a kernel. Its programs run one after another."""
 
     def __init__(self, kernel):
-        self._function = on_cpu(kernel)
+        self._function, self._names = on_cpu(kernel), kernel.fn.__code__.co_varnames
 
     def __getitem__(self, grid):
         def launch(*arguments, **_):
-            for program in range(grid[0]):
-                own.program = program, grid[0]
-                self._function(*map(on_cpu, arguments))
+            for program in product(*map(range, grid)):
+                own.barriers = []
+                run(self._function, list(map(on_cpu, arguments, self._names)), program, grid)
+                assert not any(barrier.bytes_due for barrier in own.barriers)
 
         return launch

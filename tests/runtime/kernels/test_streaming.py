@@ -10,10 +10,10 @@ from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.kernels import streaming
 from llmctl.runtime.kernels.tuning import streaming as tuning
 from tests.fp8_cases import each_kind, errors_of
+from tests.gluon_stand_in import Kernel
 from tests.interpreter import mend_interpreter
 from tests.kernel_cases import int4_case, relative_error
 from tests.streaming_cases import each_setting, input_for, weights_of
-from tests.streaming_stand_in import Kernel
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the kernel itself")
 F16, CPU = torch.float16, torch.device("cpu")
@@ -23,7 +23,7 @@ F16, CPU = torch.float16, torch.device("cpu")
 def chosen(monkeypatch):
     torch.manual_seed(0)
     mend_interpreter(monkeypatch)
-    monkeypatch.setattr(streaming, "streaming_gemm_kernel", Kernel())
+    monkeypatch.setattr(streaming, "streaming_gemm_kernel", Kernel(streaming.streaming_gemm_kernel))
     monkeypatch.setattr(tuning, "is_hopper", lambda device: True)
 
 
