@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
 
 from llmctl.runtime.text.stops import StopScanner, index_stops
 from llmctl.runtime.text.tokenizer import Tokenizer
@@ -11,6 +12,7 @@ UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 MAX_UNFINISHED_BYTES = 3
 MAX_CONTEXT = 16
 """How many earlier tokens are enough to decode the next one."""
+_TEXTS = WeakKeyDictionary[Tokenizer, tuple[dict[int, str] | None, ...]]()
 
 
 class Detokenizer:
@@ -31,7 +33,8 @@ class Detokenizer:
         include_stop: bool = False,
     ) -> None:
         decode = functools.partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
-        self._tokenizer, self._window = tokenizer, _Window(decode, prompt_ids)
+        self._tokenizer = tokenizer
+        self._window = _Window(decode, prompt_ids, _known_texts(tokenizer, skip_special_tokens))
         self._min_tokens, self._num_tokens = min_tokens, 0
         self._stops = index_stops(tuple(stop))
         # The first scanner also sees the special tokens that the text leaves out.
@@ -75,9 +78,13 @@ class Detokenizer:
             self._release(self.length)
 
     def _add(self, new: str) -> None:
+        if not self._scanners:
+            self._pieces.append(new)
+            self._length += len(new)
+            return
         start = self.length
         self._held += new
-        if self._scanners and (self._candidates() or not self._stops.first_characters.isdisjoint(new)):
+        if self._candidates() or not self._stops.first_characters.isdisjoint(new):
             # By character, so that the stop string that ends first wins however the text was tokenized.
             for offset, character in enumerate(new, start):
                 if self._stop_at([scanner.feed(character, offset) for scanner in self._scanners], offset + 1):
@@ -106,11 +113,20 @@ class Detokenizer:
             self._held, self._length = self._held[count:], end
 
 
+def _known_texts(tokenizer: Tokenizer, skip_special_tokens: bool) -> dict[int, str] | None:
+    """Where a token's text can be looked up, if the tokenizer just joins its tokens' bytes."""
+    if tokenizer not in _TEXTS:
+        _TEXTS[tokenizer] = ({}, {}) if tokenizer.is_byte_level else (None, None)
+    return _TEXTS[tokenizer][skip_special_tokens]
+
+
 class _Window:
     """Decodes a token together with a few before it, since its text depends on them."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt_ids: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], prompt_ids: Sequence[int], texts: dict[int, str] | None
+    ) -> None:
+        self._decode, self._texts = decode, texts
         self._ids: list[int] = []
         self._num_settled = 0  # The first ids, which are only context.
         self._decoded = ""
@@ -119,6 +135,12 @@ class _Window:
 
     def push(self, token_id: int) -> str | None:
         """The whole characters that this token adds. None if it has no text, as a skipped special token."""
+        if self._texts is not None and len(self._ids) == self._num_settled:
+            if (text := self._texts.get(token_id)) is None:
+                text = self._texts[token_id] = self._decode([token_id])
+            if text and UNFINISHED not in text:  # Whole characters follow whole characters.
+                self._ids, self._num_settled, self._decoded, self._taken = [token_id], 1, text, len(text)
+                return text
         decoded = self._decode([*self._ids, token_id])
         # Twice, because one lone space decodes to nothing too.
         if decoded == self._decoded and not self._decode([token_id, token_id]):

@@ -49,6 +49,9 @@ class Tokenizer:
         self._original = functools.cache(load_original or (lambda: backend))
         self._original_lock = threading.Lock()
         self._python_size = len(backend) if self._is_python else 0
+        self.is_byte_level = not self._is_python and isinstance(
+            backend.decoder, tokenizers.decoders.ByteLevel
+        )
         self._is_mistral_common = type(backend).__name__ == "MistralCommonBackend"
 
     def __getattr__(self, name: str) -> Any:
@@ -65,10 +68,8 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         """Whether `chat` works without being given a template."""
-        named = isinstance(self._templates, Mapping)
-        return self._is_mistral_common or bool(
-            self._templates and (not named or "default" in self._templates)
-        )
+        has_default = not isinstance(self._templates, Mapping) or "default" in self._templates
+        return self._is_mistral_common or bool(self._templates and has_default)
 
     @functools.cached_property
     def eos_token_id(self) -> int | None:
