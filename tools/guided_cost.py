@@ -30,7 +30,7 @@ from llmctl.runtime.scheduler.masks import Masker
 from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.scheduler.sequence import Sequence
 from llmctl.runtime.scheduler.step import Step
-from llmctl.runtime.text.bounded_strings import Grammar, ShortVocabulary
+from llmctl.runtime.text.bounded_strings import Grammar, TokenLengths
 from llmctl.runtime.text.grammar_trial import Vocabulary, start_matcher
 from llmctl.runtime.text.guided import serialize
 from llmctl.runtime.text.tokenizer import Tokenizer
@@ -119,11 +119,11 @@ def mask_times(grammars: list[Grammar], texts: list[list[int]]) -> str:
 def host_cost(tokenizer: Tokenizer) -> None:
     assert tokenizer.eos_token_id
     vocabulary = Vocabulary(tokenizer.to_json(), VOCAB, [tokenizer.eos_token_id]).load()
-    short = ShortVocabulary(vocabulary)
+    lengths = TokenLengths(vocabulary)
     print(f"Mean CPU ms for a step's {BATCH} masks")
     for name, string in STRINGS.items():
         sources, started = [serialize([schema(n, string).part()]) for n in range(BATCH)], time.process_time()
-        grammars = [Grammar(start_matcher(vocabulary, each), short.shortcut(each)) for each in sources]
+        grammars = [Grammar(start_matcher(vocabulary, each), lengths.shortcut(each)) for each in sources]
         print(f"{name}, {1e3 * (time.process_time() - started) / BATCH:.1f} ms to compile one")
         kinds = {
             "sensible text": [tokenizer.encode(document(random.Random(n))) for n in range(BATCH)],

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from llguidance import LLTokenizer
 
 from llmctl.recipes.errors import InputError
-from llmctl.runtime.text.bounded_strings import Grammar, ShortVocabulary
+from llmctl.runtime.text.bounded_strings import Grammar, TokenLengths
 from llmctl.runtime.text.grammar_trial import Trial, Vocabulary, explain, start_matcher
 from llmctl.runtime.text.tokenizer import Tokenizer
 
@@ -25,7 +25,7 @@ class Compiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._vocabulary = Vocabulary(tokenizer.to_json(), max(vocab_size, tokenizer.size), sorted(eos_ids))
-        self._loaded: tuple[LLTokenizer, ShortVocabulary] | None = None
+        self._loaded: tuple[LLTokenizer, TokenLengths] | None = None
         self._loading, self._closed = threading.Lock(), False
         self._pool = ThreadPoolExecutor(NUM_THREADS, "llmctl-grammar")
         self._trials = [Trial(self._vocabulary) for _ in range(NUM_TRIALS)]
@@ -55,7 +55,7 @@ class Compiler:
             trial.close()
 
     def _compile(self, grammar: str) -> Grammar | str:
-        (tokenizer, short), trial = self.load(), self._idle.get()
+        (tokenizer, lengths), trial = self.load(), self._idle.get()
         try:
             grammar, error = ("", "the engine has been shut down") if self._closed else trial.judge(grammar)
         finally:
@@ -63,14 +63,14 @@ class Compiler:
         if error:
             return error
         matcher = start_matcher(tokenizer, grammar)
-        return explain(matcher.get_error()) or Grammar(matcher, short.shortcut(grammar))
+        return explain(matcher.get_error()) or Grammar(matcher, lengths.shortcut(grammar))
 
-    def load(self) -> tuple[LLTokenizer, ShortVocabulary]:
-        """The vocabulary's tries. llguidance keeps the GIL while it builds them, once."""
+    def load(self) -> tuple[LLTokenizer, TokenLengths]:
+        """The vocabulary's indexes. llguidance keeps the GIL while it builds its own, once."""
         with self._loading:
             try:
                 if not self._loaded:
-                    self._loaded = (whole := self._vocabulary.load()), ShortVocabulary(whole)
+                    self._loaded = (whole := self._vocabulary.load()), TokenLengths(whole)
             except ValueError as error:
                 raise InputError(f"llguidance can't read this model's tokenizer: {error!s:.200}") from error
             return self._loaded

@@ -59,16 +59,23 @@ class Masker:
         rounds = _guesses(step, guided, matchers, rows) if step.drafts else []
         if len(rows) > len(self._masks):
             self._masks = self._allocate((2 * len(rows), self._masks.shape[1]))
-        masks, plain = self._masks[: len(rows)], _take_shortcuts(owners, matchers)
-        fill = partial(self._fill, list(zip(matchers, range(len(matchers)), strict=True)), rounds, masks)
+        masks = self._masks[: len(rows)]
+        asked = [
+            (matcher, index)
+            for index, (sequence, matcher) in enumerate(zip(owners, matchers, strict=True))
+            if not (sequence.shortcut and sequence.shortcut.fill(matcher, sequence.tokens, masks[index]))
+        ]
+        fill = partial(self._fill, asked, rounds, masks)
         # The rule of `min_tokens` asks a matcher whether it has ended.
-        is_aside = len(rows) >= ROWS_FOR_A_THREAD and not any(each.sampling.min_tokens for each in owners)
+        count = len(asked) + len(rows) - len(owners)
+        is_aside = count >= ROWS_FOR_A_THREAD and not any(each.sampling.min_tokens for each in owners)
         filled = self._aside(fill) if is_aside else fill()
 
         def finish() -> tuple[MaskedRows, dict[Sequence, str]]:
             slow = filled.result() if isinstance(filled, Future) else filled
-            for index, tokens in plain.items():
-                masks[index] |= tokens
+            for _, index in asked:
+                if shortcut := owners[index].shortcut:
+                    shortcut.learn(masks[index])
             failed = {
                 owners[index]: explain(matcher.get_error())
                 or f"one mask takes more than {MAX_MASK_SECONDS} s, the limit; simplify it"
@@ -101,7 +108,7 @@ class Masker:
         started, slow = time.perf_counter(), set[int]()
         if self._watch:
             slow = {index for matcher, index in numbered if _is_slow(matcher, masks, index)}
-        else:
+        elif numbered:
             bitmasks.fill_next_token_bitmask_par(self._pool, numbered, masks)
         for branches in rounds:
             bitmasks.fill_next_token_bitmask_par_with_draft_tokens(self._pool, branches, masks)
@@ -128,17 +135,6 @@ class Masker:
         if last_tokens:
             self._pool.consume_token_par(last_tokens)
         return matchers
-
-
-def _take_shortcuts(sequences: list[Sequence], matchers: list[LLMatcher]) -> dict[int, np.ndarray]:
-    """Replace the matchers that are near a string's bound. Returns what their masks will lack, by index."""
-    lacking = {}
-    for index, sequence in enumerate(sequences):
-        if (own := sequence.shortcut) and (
-            mask := own.plain_mask(matchers[index], sequence.tokens)
-        ) is not None:
-            matchers[index], lacking[index] = own.matcher, mask
-    return lacking
 
 
 def _guesses(
