@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from llmctl.recipes.section import Section
 
 ON_DEVICE = ("NGram", "DraftTarget", "MTP")
+NGRAM_DRAFT_LEN = 7
+"""Its drafts cost nothing to make, and a step takes as long with 8 rows as with 5."""
 TYPES_OF_KEY = {
     **dict.fromkeys(("max_window_size", "max_ngram_size", "max_verification_set_size"), ("Lookahead",)),
     **dict.fromkeys(("max_draft_len", "adapt_draft_len"), ON_DEVICE),
@@ -32,7 +34,7 @@ class SpeculativeConfig(Section):
     max_verification_set_size: int = Field(default=4, ge=1, le=16)
     """Lookahead: how many n-grams are verified in each step. Also spelled `verification_set_size`."""
     max_draft_len: int = Field(default=4, ge=1, le=32)
-    """The others: the most tokens that are guessed in a step. Also spelled `num_nextn_predict_layers`."""
+    """The others: the most tokens guessed in a step, 7 for NGram. Also spelled `num_nextn_predict_layers`."""
     adapt_draft_len: bool = True
     """The others: guess fewer, or none, where that measures faster."""
     max_matching_ngram_size: int = Field(default=3, ge=1, le=32)
@@ -47,13 +49,16 @@ class SpeculativeConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _other_spellings(cls, values: Any) -> Any:
+    def _other_spellings_and_defaults(cls, values: Any) -> Any:
         for other, key in SPELLINGS.items():
             if isinstance(values, dict) and other in values:
                 values = dict(values)
                 value = values.pop(other)
                 if values.setdefault(key, value) != value:
                     raise ValueError(f"{other} and {key} differ; give only one")
+        kind = cls.model_fields["decoding_type"].default
+        if isinstance(values, dict) and values.get("decoding_type", kind) == "NGram":
+            values = {"max_draft_len": NGRAM_DRAFT_LEN, **values}
         return values
 
     @model_validator(mode="after")

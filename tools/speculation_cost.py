@@ -26,7 +26,7 @@ from llmctl.runtime.executor.start import start_executor
 from tests.runtime.helpers import drain
 
 ADAPTIVE = {"decoding_type": "NGram"}
-FIXED = {**ADAPTIVE, "adapt_draft_len": False}
+FIXED = {**ADAPTIVE, "adapt_draft_len": False, "max_draft_len": 4}
 ARTICLES, PROMPT_TOKENS, SUMMARY_TOKENS = 16, 700, 128
 
 
@@ -57,11 +57,22 @@ def costs(recipe: str = "llama-3.1-8b-fp8-random.yaml", outputs: int = 400) -> N
             rate, tokens = report["output_tokens_per_s"], report["accepted_tokens_per_step"]
             step = report["tpot_ms"]["mean"] * tokens
             print(f"{label:9} batch {batch}: {rate:7,.0f} tokens/s, {step:.2f} ms a step", flush=True)
-        if label == "4 drafts":
-            with tempfile.TemporaryDirectory() as folder:
-                workload = BenchConfig(isl=128, osl=64, num_requests=1, temperature=1.0)
-                report = run_benchmark(executor, workload, trace=Path(folder, "trace.json.gz"))
-            print(report.get("profile"), flush=True)
+        if label != "adaptive":
+            print(f"{label:9} {idle_share(executor)}", flush=True)
+
+
+def idle_share(executor: InprocClient) -> str:
+    """The profiler adds to the gap after each kernel, so their time is also set against a plain run."""
+    workload = BenchConfig(isl=128, osl=64, num_requests=1, temperature=1.0)
+    report = run_benchmark(executor, workload)
+    step = report["tpot_ms"]["mean"] * report["accepted_tokens_per_step"]
+    with tempfile.TemporaryDirectory() as folder:
+        profile = run_benchmark(executor, workload, trace=Path(folder, "trace.json.gz"))["profile"]["decode"]
+    busy, between = profile["step_ms"] * (1 - profile["idle"]), profile["idle_between_steps"]
+    return (
+        f"kernels take {busy:.3f} ms of a step's {step:.3f}: {1 - busy / step:.1%} idle. Under the profiler: "
+        f"{profile['idle']:.1%} of {profile['step_ms']:.3f}, {between:.1%} between steps"
+    )
 
 
 def gains(model: str, articles: str, draft_model: str | None = None) -> None:
@@ -78,6 +89,8 @@ def gains(model: str, articles: str, draft_model: str | None = None) -> None:
     for label, executor in executors("bf16.yaml", keys, kinds):
         tokenizer, times, seconds = executor.tokenizer, [], 0.0
         assert tokenizer
+        executor.submit([0] * PROMPT_TOKENS, SamplingParams(max_tokens=2))  # A first step is slow.
+        drain(executor)
         for text in islice(read_texts(articles), ARTICLES):
             text = tokenizer.decode(tokenizer.encode(text, limit=PROMPT_TOKENS - 50))
             prompt = tokenizer.chat([{"role": "user", "content": f"Summarize this article.\n\n{text}"}])

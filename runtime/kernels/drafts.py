@@ -43,7 +43,7 @@ def ngram_kernel(
     lanes, history, table, history_width, LANE: tl.constexpr, TABLE: tl.constexpr, LONGEST: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
-    """One program a lane. A match's rank is its length, and then where it ends."""
+    """One program a lane. A match's rank is its length, and then how far back it ends."""
     lane, own = lanes + tl.program_id(0) * LANE, table + tl.program_id(0) * TABLE
     count = tl.load(own + PROPOSED).to(tl.int32)
     if count > 0:
@@ -60,9 +60,9 @@ def ngram_kernel(
                 wanted = tl.load(tokens + last - back, last >= back, other=-1)
                 alike &= tl.load(tokens + ends - back, (ends < last) & (ends >= back), other=-2) == wanted
                 matched += alike.to(tl.int64)
-            best = tl.maximum(best, tl.where(ends < last, (matched << 32) + ends, 0))
-        end = tl.max(best).to(tl.int32)
-        drafts = tl.load(tokens + end + 1 + places % (last - end))
+            best = tl.maximum(best, tl.where(matched > 0, (matched << 32) + last - ends, 0))
+        period = tl.maximum(tl.max(best).to(tl.int32), 1)
+        drafts = tl.load(tokens + last + 1 - period + places % period)
         tl.store(lane + DRAWN + new + places, drafts, places < count)
 
 

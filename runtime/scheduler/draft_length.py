@@ -6,7 +6,10 @@ from collections import defaultdict, deque
 import numpy as np
 
 TIMED_STEPS = 3
-"""A length's step time is the least of its latest few. It is chosen for one more, which leads into it."""
+"""A length is chosen for so many steps, and one more that leads into them."""
+KEPT_TIMES = 9
+"""A length's step time is the lower tercile of its latest few. Stalls are far longer, and the least is mostly
+that of a step after one that the host read late."""
 TRIALS_SHARE = 0.015
 """Of all the time, at most this much is lost to trying other lengths than the best."""
 MEMORY = 256
@@ -20,7 +23,7 @@ class DraftLength:
         self._tried, self._accepted = [0.0] * longest, [0.0] * longest
         self._seconds: dict[int, dict[int, deque[float]]] = defaultdict(dict)
         self._tried_at: dict[tuple[int, int], int] = {}
-        self._best, self._credit = 0, 0.0
+        self._best, self._best_rate, self._credit = 0, 0.0, 0.0
         self._chosen, self._steps_left = 0, 0
 
     def choose(self, batch: int, longest: int) -> int:
@@ -43,20 +46,21 @@ class DraftLength:
 
     def time(self, batch: int, verified: int, proposed: int, seconds: float, *, caught_up: bool) -> None:
         """A step without prompts took so long. In one that `caught_up`, the drafter also read old tokens."""
-        size = _size(batch)
+        timed = self._seconds[_size(batch)]
         if verified == proposed and not caught_up:
-            self._seconds[size].setdefault(verified, deque(maxlen=TIMED_STEPS)).append(seconds)
+            timed.setdefault(verified, deque(maxlen=KEPT_TIMES)).append(seconds)
         if not caught_up:  # A stall of the machine is no cost of a trial.
-            seconds = min(seconds, 2 * max(map(min, self._seconds[size].values()), default=seconds))
+            seconds = min(seconds, 2 * max(map(min, timed.values()), default=seconds))
         self._credit += TRIALS_SHARE * seconds
-        if not verified == proposed == self._best and (best := self._rates(size).get(self._best)):
-            self._credit -= seconds - self._tokens()[verified] / best
+        if self._best_rate and not verified == proposed == self._best:
+            self._credit -= seconds - self._tokens()[verified] / self._best_rate
         self._credit = min(self._credit, 0.0)
 
     def _next(self, size: int, longest: int) -> int:
         """The best length or, if the last trial has been paid for, the stalest of those worth trying."""
         rates = {length: rate for length, rate in self._rates(size).items() if length <= longest}
         self._best = max(rates, key=rates.__getitem__, default=min(self._best, longest))
+        self._best_rate = rates.get(self._best, 0.0)
         if rates and 0 not in rates:
             return 0
         if not rates or self._credit < 0:
@@ -68,9 +72,8 @@ class DraftLength:
 
     def _rates(self, size: int) -> dict[int, float]:
         """A sequence's tokens a second, for the lengths that have been timed and those between them."""
-        timed = {
-            each: min(own) for each, own in sorted(self._seconds[size].items()) if len(own) == TIMED_STEPS
-        }
+        kept = sorted(self._seconds[size].items())
+        timed = {length: sorted(own)[(len(own) - 1) // 3] for length, own in kept if len(own) >= TIMED_STEPS}
         if not timed:
             return {}
         tokens, lengths = self._tokens(), range(min(timed), max(timed) + 1)

@@ -34,7 +34,7 @@ class NGramDrafter(Drafter):
 
 
 def draft_reference(lanes: torch.Tensor, history: torch.Tensor, table: torch.Tensor, longest: int) -> None:
-    """Add each lane's drawn tokens to its history, and draft from the latest of the longest matches.
+    """Add each lane's drawn tokens to its history, and draft from the earliest of the longest matches.
 
     A match near the end is a loop, which the draft goes round. With no match, the last token is one.
     """
@@ -43,9 +43,9 @@ def draft_reference(lanes: torch.Tensor, history: torch.Tensor, table: torch.Ten
             known, new = own[Proposal.LENGTH], lane[ACCEPTED] + 1
             tokens = history[own[Proposal.SLOT], : known + new].numpy()
             tokens[known:] = lane[DRAWN : DRAWN + new]
-            ends = np.arange(len(tokens) - 1)
+            ends, end = np.arange(len(tokens) - 1), len(tokens) - 2
             for back in range(min(longest, len(ends))):
                 if not len(longer := ends[(ends >= back) & (tokens[ends - back] == tokens[-1 - back])]):
                     break
-                ends = longer
-            lane[DRAWN + new : DRAWN + new + count] = np.resize(tokens[ends[-1] + 1 :][:count], count)
+                ends, end = longer, longer[0]
+            lane[DRAWN + new : DRAWN + new + count] = np.resize(tokens[end + 1 :][:count], count)

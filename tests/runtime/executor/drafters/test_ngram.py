@@ -29,13 +29,13 @@ def drafted(search, texts, accepted, count, longest, device="cpu"):
 @pytest.mark.parametrize(
     ("text", "longest", "guess"),
     [
-        ([1, 2, 7, 5, 2, 8, 1, 2], 1, [8, 1, 2]),
-        ([1, 2, 7, 5, 2, 8, 1, 2], 2, [7, 5, 2]),
+        ([5, 2, 8, 1, 2, 7, 1, 2], 1, [8, 1, 2]),
+        ([5, 2, 8, 1, 2, 7, 1, 2], 2, [7, 1, 2]),
         ([9, 3, 4, 3, 4], 3, [3, 4, 3]),
-        ([1, 2], 3, [2, 2, 2]),
+        ([3, 1, 2], 3, [2, 2, 2]),
     ],
 )
-def test_the_latest_of_the_longest_matches_decides_the_guess(text, longest, guess):
+def test_the_earliest_of_the_longest_matches_decides_the_guess(text, longest, guess):
     assert drafted(draft_reference, [text], 0, 3, longest) == [guess]
 
 
