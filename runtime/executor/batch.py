@@ -1,7 +1,7 @@
 """Turns a step into the tensors that a back end reads, through one upload."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,8 @@ import torch
 
 from llmctl.runtime.checkpoint.cache_specs import PagedKV
 from llmctl.runtime.executor.cache_tensors import CacheTensors, cache_groups
-from llmctl.runtime.executor.description import Describer, num_decoding
-from llmctl.runtime.executor.late_words import Run, runs_of, write_runs
+from llmctl.runtime.executor.description import Description, Geometry, num_decoding, outline
+from llmctl.runtime.executor.late_words import Run, most_runs, write_runs
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.models.constants import constant_state
 from llmctl.runtime.models.setup import Setup
@@ -21,6 +21,8 @@ from llmctl.runtime.scheduler.step import Step
 
 _PAGED, _RECURRENT = ("slots", "decodes", "spans"), ("state_decodes", "state_chunks")
 """The tensors that each group of layers has of its own. `cache_specs` describes them."""
+NUM_KEPT = 64
+"""Of the descriptions of decodes. Each length of draft has its own, and so has each pass of a draft model."""
 
 
 class Shape(NamedTuple):
@@ -49,18 +51,19 @@ class Inputs:
         self._max_columns = max_columns(setup.options)
         self.span = _span_limit(setup)
         self._layouts: dict[Shape, dict[str, slice]] = {}
-        self._describer = Describer(setup, self.span)
+        self._kept: dict[Hashable, Description] = {}
         tokens, batch = limits.max_num_tokens, limits.max_batch_size
         most_draws = batch + limits.max_scored_rows
         longest = drafts.max_draft_len if drafts and drafts.on_device else 0
         num_lanes, width = min(batch, limits.max_scored_rows) if longest else 0, lane_width(longest)
         lanes = slice(4 * most_draws, 4 * most_draws + num_lanes * width)
         self._lasting = {"zero": slice(lanes.start - 1, lanes.start), "lanes": lanes}
-        self._offset = 4 * cdiv(lanes.stop, 4)
+        self._offset, self._num_lanes = 4 * cdiv(lanes.stop, 4), num_lanes
+        paged = [isinstance(spec, PagedKV) for spec in self._groups]
+        self._geometry = Geometry(paged, self._block_size, self.span, width)
         largest = Shape(tokens, tokens + batch, most_draws, tokens // self.span + batch, True, True)
         tables = len(self._groups) * (1 + batch * limits.blocks_for(limits.max_seq_len))
-        runs = num_lanes * (5 + len(self._groups)) * len(Run._fields)
-        size = self._layout(largest)["blocks"].start + tables + runs
+        size = self._layout(largest)["blocks"].start + tables
         self._buffer = torch.zeros(size, dtype=torch.int32, device=setup.device)
         self.draws = self._buffer[: 2 * most_draws].view(-1, 2)
         self.lanes = self._buffer[lanes].view(num_lanes, width)
@@ -69,27 +72,27 @@ class Inputs:
 
     def shape_of(self, step: Step, *, all_spans: bool = False) -> Shape:
         """With `all_spans`, decodes count as chunks of one row, so that any mix of the two has one shape."""
-        rows, decoding = step.rows(), 0 if all_spans else num_decoding(step)
-        decodes, spans = int(rows[:decoding].sum()), int(cdiv(rows[decoding:], self.span).sum())
-        return Shape(int(rows.sum()), step.num_logits, decodes, spans, step.has_trees, bool(step.adapters))
+        tokens, decoding = step.num_rows, 0 if all_spans else num_decoding(step)
+        decodes, spans = tokens, 0
+        if decoding < len(step.slots):
+            rows = step.rows()
+            decodes, spans = int(rows[:decoding].sum()), int(cdiv(rows[decoding:], self.span).sum())
+        return Shape(tokens, step.num_logits, decodes, spans, step.has_trees, bool(step.adapters))
 
     def upload(self, step: Step, shape: Shape) -> None:
         """Describe a step on the device, padded to `shape`."""
-        layout, decoding = self._layout(shape), num_decoding(step) if shape.decodes else 0
-        arrays, tables = self._describer.describe(step, decoding, layout["literals"].start)
-        runs = list(runs_of(step, layout | self._lasting, tables, self.lanes.shape[1])) if step.chains else []
-        runs_at = layout["blocks"].start + len(arrays["blocks"])
-        end = runs_at + len(runs) * len(Run._fields)
+        description = self._describe(step, shape)
+        start, end = self._offset, description.end
         self._staging.reverse()
-        staging = self._staging[0] if self._staging else self._pinned(end)
-        host = staging.numpy()
-        host[self._offset : layout["blocks"].start] = 0  # Padding rows: position 0, in the padding block.
-        for name, values in arrays.items():
-            host[layout[name]][: len(values)] = values
-        host[runs_at:end] = list(chain.from_iterable(runs))
-        self._buffer[self._offset : end].copy_(staging[self._offset : end], non_blocking=True)
-        if runs:
-            write_runs(self._buffer, runs_at, len(runs), self._block_size)
+        staging, words = self._staging[0] if self._staging else self._pinned(end)
+        description.write(step, words)
+        self._buffer[start:end].copy_(staging[start:end], non_blocking=True)
+
+    def write_late_words(self, shape: Shape) -> None:
+        """Between the upload and the forward pass, whose graph this is a part of."""
+        runs = self._layout(shape)["runs"]
+        if count := (runs.stop - runs.start) // len(Run._fields):
+            write_runs(self._buffer, runs.start, count, self._block_size)
 
     def state(self, shape: Shape) -> dict[str, torch.Tensor]:
         """The tensors of the step last uploaded. Drawn tokens are gathered without leaving the device."""
@@ -112,8 +115,21 @@ class Inputs:
     def settings(self, shape: Shape) -> torch.Tensor:
         return self._buffer[self._layout(shape)["settings"]].view(-1, 8)
 
-    def _pinned(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+    def _describe(self, step: Step, shape: Shape) -> Description:
+        key = None if shape.spans or shape.adapted or step.scored else (shape, outline(step))
+        if (kept := self._kept.get(key)) and kept.has_room(step):
+            return kept
+        decoding = num_decoding(step) if shape.decodes else 0
+        description = Description(step, decoding, self._layout(shape) | self._lasting, self._geometry)
+        if key:
+            self._kept[key] = description
+            if len(self._kept) > NUM_KEPT:
+                del self._kept[next(iter(self._kept))]
+        return description
+
+    def _pinned(self, size: int) -> tuple[torch.Tensor, np.ndarray]:
+        tensor = torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+        return tensor, tensor.numpy()
 
     def _layout(self, shape: Shape) -> dict[str, slice]:
         if shape not in self._layouts:  # Steps in a row mostly have one shape.
@@ -126,6 +142,7 @@ class Inputs:
             "trees": 2 * shape.tokens * shape.trees,
             "sample_rows": shape.logits,
             "settings": 8 * shape.logits,
+            "runs": min(shape.logits, self._num_lanes) * most_runs(len(self._groups)) * len(Run._fields),
         }
         if shape.adapted:
             sizes |= {

@@ -1,89 +1,122 @@
-"""A step as the arrays of int32 words that the device reads."""
+"""A step as the int32 words that the device reads."""
+
+from array import array
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from llmctl.runtime.checkpoint.cache_specs import PagedKV
-from llmctl.runtime.executor.cache_tensors import cache_groups
+from llmctl.runtime.executor.late_words import Run, runs_of
 from llmctl.runtime.host.integers import cdiv
-from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.block_pool import PADDING_BLOCK
+from llmctl.runtime.scheduler.sampling import POSITION_WORD
 from llmctl.runtime.scheduler.step import Step
 
-Arrays = dict[str, np.ndarray]
+SPARE_TOKENS = 128
+"""A description has room in its block tables for its sequences to grow by so many."""
 
 
-class Describer:
-    def __init__(self, setup: Setup, span: int) -> None:
-        self._limits, self._specs, self._span = setup.limits, list(cache_groups(setup)), span
+class Geometry(NamedTuple):
+    paged: list[bool]
+    """For each group of layers: whether it has blocks, or a recurrent state."""
+    block_size: int
+    span: int
+    lane_width: int
 
-    def describe(self, step: Step, decodes: int, literals_at: int) -> tuple[Arrays, dict[int, np.ndarray]]:
-        """So many sequences' rows are decodes. Also returns where each one's table starts, by group."""
-        counts, rows, drafted, size = step.counts, step.rows(), step.drafted(), self._limits.tokens_per_block
+
+class Description:
+    """Serves every step with the same `outline`, for which it writes only what has moved.
+
+    A NumPy call takes microseconds however small its arrays, so a steady decode makes only a dozen.
+    """
+
+    def __init__(self, step: Step, decodes: int, layout: Mapping[str, slice], geometry: Geometry) -> None:
+        """The rows of the first `decodes` sequences are decodes."""
+        self._geometry, self._at = geometry, {name: place.start for name, place in layout.items()}
+        counts, rows, drafted, at = step.counts, step.rows(), step.drafted(), self._at
         first_rows, everyone = rows.cumsum() - rows, np.arange(len(counts))
-        known, guessed = ranges(first_rows, counts), ranges(first_rows + counts, drafted)
-        token_ids, positions = np.zeros(rows.sum(), np.int32), ranges(step.starts, rows)
-        token_ids[known] = step.token_ids
-        trees = np.zeros((len(positions) * step.has_trees, 2), np.int32)
-        for index, draft in step.drafts.items() if step.has_trees else ():
-            at = first_rows[index] + counts[index] + np.arange(len(draft.tokens))
-            token_ids[at], positions[at] = draft.tokens, step.starts[index] + counts[index] + draft.depths
-            trees[at] = counts[index] + np.transpose([draft.forks, draft.branches])
-        draws = np.concatenate([first_rows + counts - 1, guessed])
-        settings = step.settings[step.slots[np.concatenate([everyone, everyone.repeat(drafted)])]]
-        settings["position"] = positions[draws] + 1
-        literals = literals_at + np.arange(len(token_ids))
-        arrays = {
-            "literals": token_ids,
-            "sources": np.where(token_ids < 0, -2 - 2 * token_ids, literals),
-            "positions": positions,
-            "trees": trees.ravel(),
-            "sample_rows": draws,
-            "settings": settings.view(np.int32),
-        }
-        if step.scored:
-            arrays["sample_rows"] = np.append(draws, ranges(first_rows[step.scored], counts[step.scored]))
-        if step.adapters:
-            arrays["owners"] = step.adapters.owners.repeat(rows)
-            arrays["sampled_owners"] = arrays["owners"][arrays["sample_rows"]]
-            arrays["adapter_columns"] = step.adapters.columns.ravel()
+        known, owners = ranges(first_rows, counts), everyone.repeat(rows)
+        draws = np.concatenate([first_rows + counts - 1, ranges(first_rows + counts, drafted)])
+        arrays = _rows(step, first_rows, known, draws, at["literals"])
 
-        sizes = cdiv(np.minimum(step.starts + counts + step.ahead, self._limits.max_seq_len), size)
-        entries = ranges(step.slots * step.tables.shape[2], sizes)
-        spans, span_owners = self._spans(step.starts, rows, first_rows, decodes)
-        starts = {}
-        cached = known if step.has_trees else slice(None)
-        owners, offsets = step.slots.repeat(rows)[cached], np.divmod(positions[cached], size)
-        for group, (spec, tables) in enumerate(zip(self._specs, step.tables, strict=True)):
-            if not isinstance(spec, PagedKV):
-                states = tables[step.slots, 0]
-                chunks = np.column_stack([first_rows, rows, counts, states])[decodes:]
-                arrays[f"state_decodes.{group}"] = states[:decodes]
-                arrays[f"state_chunks.{group}"] = chunks.ravel()
-                continue
-            # The padding rows' table comes first.
-            table_starts = starts[group] = 1 + group * len(entries) + sizes.cumsum() - sizes
-            slots = arrays[f"slots.{group}"] = np.zeros_like(positions)
-            slots[cached] = tables[owners, offsets[0]] * size + offsets[1]
-            arrays[f"decodes.{group}"] = table_starts[:decodes].repeat(rows[:decodes])
-            if len(spans):
-                arrays[f"spans.{group}"] = np.column_stack([spans, table_starts[span_owners]]).ravel()
-        arrays["blocks"] = np.concatenate([[PADDING_BLOCK], *(each.ravel()[entries] for each in step.tables)])
-        return arrays, starts
+        width, self._last_starts = step.tables.shape[2], step.starts + SPARE_TOKENS
+        sizes = np.minimum(cdiv(self._last_starts + counts + step.ahead, geometry.block_size), width)
+        self._slots, self._draw_slots = step.slots, step.slots[owners[draws]]
+        self._entries, self._decodes = ranges(step.slots * width, sizes), decodes
+        self._cached = known if step.has_trees else slice(len(owners))
+        self._table_rows = step.slots[owners[self._cached]] * width
+        spans, span_owners = _spans(step.starts, rows, first_rows, decodes, geometry.span)
+        tables = {}
+        for group, is_paged in enumerate(geometry.paged):
+            if is_paged:  # The padding rows' table comes first.
+                starts = tables[group] = 1 + group * len(self._entries) + sizes.cumsum() - sizes
+                arrays[f"decodes.{group}"] = starts[:decodes].repeat(rows[:decodes])
+                if len(spans):
+                    arrays[f"spans.{group}"] = np.column_stack([spans, starts[span_owners]])
+            else:
+                arrays[f"state_chunks.{group}"] = np.column_stack([first_rows, rows, counts, rows])[decodes:]
+        runs = list(runs_of(step, at, tables, geometry.lane_width)) if step.chains else []
+        arrays["runs"] = np.array([run for run, _ in runs])
 
-    def _spans(
-        self, starts: np.ndarray, rows: np.ndarray, first_rows: np.ndarray, decodes: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The chunks in pieces that the attention kernel takes, longest context first, and whose they are."""
-        if decodes == len(rows):
-            return np.empty((0, 3), np.int32), np.empty(0, np.int32)
-        pieces = cdiv(rows[decodes:], self._span)
-        owners = np.arange(decodes, len(rows)).repeat(pieces)
-        before = ranges(np.zeros_like(pieces), pieces) * self._span
-        spans = np.column_stack(
-            [first_rows[owners] + before, np.minimum(rows[owners] - before, self._span), first_rows[owners]]
-        )
-        order = np.argsort(-starts[owners] - before, kind="stable")
-        return spans[order], owners[order]
+        # Padding rows have the position 0, in the padding block.
+        self._words = np.zeros(at["blocks"] + 1 - at["literals"], np.int32)
+        self._words[-1] = PADDING_BLOCK
+        for name, values in arrays.items():
+            self._words[at[name] - at["literals"] :][: values.size] = values.ravel()
+        self.end = at["blocks"] + 1 + len(geometry.paged) * len(self._entries)
+
+        offsets = arrays["positions"] - step.starts[owners]
+        moving = [
+            (at["positions"] + np.arange(len(owners)), owners, offsets),
+            (at["settings"] + 8 * np.arange(len(draws)) + POSITION_WORD, owners[draws], offsets[draws] + 1),
+        ]
+        firsts = [
+            (
+                at["runs"] + index * len(run) + Run._fields.index("first"),
+                owner,
+                run.first - step.starts[owner],
+            )
+            for index, (run, owner) in enumerate(runs)
+            if owner is not None
+        ]
+        self._places, self._owners, self._offsets = np.hstack(moving + [np.transpose(firsts)] * bool(firsts))
+        """The words that hold a position: whose each is, and how far it lies past that one's start."""
+
+    def has_room(self, step: Step) -> bool:
+        return not np.count_nonzero(step.starts > self._last_starts)
+
+    def write(self, step: Step, words: np.ndarray) -> None:
+        """Into the host's image of the device's buffer, up to `end`."""
+        at, size, blocks = self._at, self._geometry.block_size, self._at["blocks"] + 1
+        words[at["literals"] : blocks] = self._words
+        settings = step.settings.take(self._draw_slots).view(np.int32)
+        words[at["settings"] : at["settings"] + len(settings)] = settings
+        words[self._places] = positions = step.starts[self._owners] + self._offsets
+        columns, within = np.divmod(positions[self._cached], size)
+        for group, is_paged in enumerate(self._geometry.paged):
+            table = step.tables[group]
+            if is_paged:
+                slots = table.take(self._table_rows + columns) * size + within
+                words[at[f"slots.{group}"] :][self._cached] = slots
+                words[blocks : blocks + len(self._entries)] = table.take(self._entries)
+            else:
+                states, decodes = table[self._slots, 0], self._decodes
+                words[at[f"state_decodes.{group}"] :][:decodes] = states[:decodes]
+                words[at[f"state_chunks.{group}"] + 3 :: 4][: len(states) - decodes] = states[decodes:]
+            blocks += len(self._entries)
+
+
+def outline(step: Step) -> Hashable:
+    """All that a description of decodes depends on, apart from what its `write` reads."""
+    chains = step.chains
+    return (
+        step.slots.tobytes(),
+        step.counts.tobytes(),
+        array("i", step.token_ids).tobytes(),
+        tuple([(row, len(draft.tokens)) for row, draft in step.drafts.items()]),
+        chains and (chains.rows.tobytes(), chains.lanes.tobytes(), chains.column),
+        step.ahead,
+    )
 
 
 def num_decoding(step: Step) -> int:
@@ -94,6 +127,8 @@ def num_decoding(step: Step) -> int:
     """
     if step.has_trees or (step.chains and step.chains.replays):
         return 0
+    if len(step.token_ids) == len(step.slots):
+        return len(step.slots)
     single = step.counts == 1
     if step.chains:
         single[step.chains.rows] = True
@@ -102,6 +137,50 @@ def num_decoding(step: Step) -> int:
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(start, start + count)` for each pair, joined."""
-    if len(starts) == 1:  # At batch 1 the host's time for a step is mostly NumPy's for each call.
+    if len(starts) == 1:
         return np.arange(starts[0], starts[0] + counts[0])
     return (starts - counts.cumsum() + counts).repeat(counts) + np.arange(counts.sum())
+
+
+def _rows(
+    step: Step, first_rows: np.ndarray, known: np.ndarray, draws: np.ndarray, literals_at: int
+) -> dict[str, np.ndarray]:
+    """What all layers read of each row. `known` are the rows that hold no drafts."""
+    counts, rows = step.counts, step.rows()
+    token_ids, positions = np.zeros(step.num_rows, np.int32), ranges(step.starts, rows)
+    token_ids[known] = step.token_ids
+    trees = np.zeros((len(positions) * step.has_trees, 2), np.int32)
+    for index, draft in step.drafts.items() if step.has_trees else ():
+        at = first_rows[index] + counts[index] + np.arange(len(draft.tokens))
+        token_ids[at], positions[at] = draft.tokens, step.starts[index] + counts[index] + draft.depths
+        trees[at] = counts[index] + np.transpose([draft.forks, draft.branches])
+    arrays = {
+        "literals": token_ids,
+        "sources": np.where(token_ids < 0, -2 - 2 * token_ids, literals_at + np.arange(len(token_ids))),
+        "positions": positions,
+        "trees": trees,
+        "sample_rows": draws,
+    }
+    if step.scored:
+        arrays["sample_rows"] = np.append(draws, ranges(first_rows[step.scored], counts[step.scored]))
+    if step.adapters:
+        arrays["owners"] = step.adapters.owners.repeat(rows)
+        arrays["sampled_owners"] = arrays["owners"][arrays["sample_rows"]]
+        arrays["adapter_columns"] = step.adapters.columns
+    return arrays
+
+
+def _spans(
+    starts: np.ndarray, rows: np.ndarray, first_rows: np.ndarray, decodes: int, span: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The chunks in pieces that the attention kernel takes, longest context first, and whose they are."""
+    if decodes == len(rows):
+        return np.empty((0, 3), np.int32), np.empty(0, np.int32)
+    pieces = cdiv(rows[decodes:], span)
+    owners = np.arange(decodes, len(rows)).repeat(pieces)
+    before = ranges(np.zeros_like(pieces), pieces) * span
+    spans = np.column_stack(
+        [first_rows[owners] + before, np.minimum(rows[owners] - before, span), first_rows[owners]]
+    )
+    order = np.argsort(-starts[owners] - before, kind="stable")
+    return spans[order], owners[order]

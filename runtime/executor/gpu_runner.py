@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import cycle
 from typing import Self
 
 import torch
@@ -15,7 +16,7 @@ from llmctl.runtime.executor.graph_shapes import graph_shapes
 from llmctl.runtime.executor.probes import logit_error
 from llmctl.runtime.executor.rehearsals import rehearsals, step_of, tree_step
 from llmctl.runtime.executor.results import Sampled
-from llmctl.runtime.executor.runner import Runner
+from llmctl.runtime.executor.runner import Runner, Unsampled
 from llmctl.runtime.host.collection import no_collection
 from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.setup import Setup
@@ -37,11 +38,11 @@ class GpuRunner(Runner):
         self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         self._graph_pool: object = None
         self._draw_graphs: DrawGraphs | None = None
-        self._shape = Shape(0, 0, 0)
-        """Of the last forward pass."""
         self._expects_adapters = setup.options.expects_adapters and backend.takes_adapters
         self._is_plain = backend.name == "torch" and setup.num_ranks == 1 and not setup.options.torch_compile
         """Whether a step only launches kernels, with no TensorRT, NCCL or Inductor to set anything up."""
+        self._events = cycle([torch.cuda.Event(enable_timing=True) for _ in range(4)])
+        """Each ends a step. One is in flight, and the one before it is `_last_end`."""
         self._last_end: tuple[torch.cuda.Event, float] | None = None
         torch.cuda.synchronize(setup.device)
 
@@ -104,21 +105,21 @@ class GpuRunner(Runner):
         super().close()
         torch.cuda.empty_cache()
 
-    def _sample(self, logits: torch.Tensor, settings: torch.Tensor, plan: SamplePlan) -> Sampled:
+    def _sample(self, unsampled: Unsampled, plan: SamplePlan) -> Sampled:
         graphs = self._draw_graphs
-        if not graphs or self._shape not in graphs or plan.edited or plan.scored:
-            return super()._sample(logits, settings, plan)
-        draws, lanes = graphs.replay(self._shape, len(settings), plan.proposal)
+        if not (graphs and graphs.serve(unsampled.shape, plan)):
+            return super()._sample(unsampled, plan)
+        draws, lanes = graphs.replay(unsampled.shape, unsampled.num_draws, plan)
         return Sampled(draws, [], [], self._mark_end(), lanes)
 
     def _mark_end(self) -> Callable[[], float]:
-        event, launched = torch.cuda.Event(enable_timing=True), time.perf_counter()
+        event, launched = next(self._events), time.perf_counter()
         event.record(self._stream)
 
         def wait() -> float:
             """If the host comes late, the GPU's clock gives the time since the end of the step before."""
-            late = event.query()
-            event.synchronize()
+            if not (late := event.query()):
+                event.synchronize()
             ended = time.perf_counter()
             if late and self._last_end:
                 before, then = self._last_end
@@ -150,7 +151,6 @@ class GpuRunner(Runner):
         return pool
 
     def _run_model(self, shape: Shape) -> torch.Tensor:
-        self._shape = shape
         if shape not in self._graphs:
             return super()._run_model(shape)
         graph, logits = self._graphs[shape]
@@ -174,9 +174,9 @@ class GpuRunner(Runner):
                 self._graphs[shape] = graph, alias(logits)
                 del logits
                 if self._draw_graphs:
-                    self._draw_graphs.capture(shape, self._graphs[shape][1])
+                    self._draw_graphs.add(shape, self._graphs[shape][1])
         if self.setup.options.cuda_graph_padding_enabled:
-            self.padded_shapes = sorted(self._graphs)
+            self.pad_to(self._graphs)
 
     def _run_padding(self, shape: Shape) -> None:
         """Without a graph."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 import torch
@@ -25,6 +25,15 @@ from llmctl.runtime.scheduler.sampling import POSITION_WORD
 from llmctl.runtime.scheduler.step import Step
 
 
+class Unsampled(NamedTuple):
+    """A forward pass. Its logits still have the rows that pad it."""
+
+    logits: torch.Tensor
+    shape: Shape
+    num_logits: int
+    num_draws: int
+
+
 class Runner:
     """Runs each step at once, as a CPU does."""
 
@@ -38,10 +47,11 @@ class Runner:
         self._processor = LogitsProcessor(slots, vocab_size, setup.device)
         self._pool: AdapterPool | None = None
         self._pool_ranks = 0
-        self._unsampled: tuple[torch.Tensor, torch.Tensor] | None = None
-        """The last forward pass's logits, and the settings of those rows that get a draw."""
-        self.padded_shapes: list[Shape] = []
+        self._unsampled: Unsampled | None = None
+        self._padded_shapes: list[Shape] = []
         """A step is padded to the first of these that it fits."""
+        self._paddings: dict[Shape, Shape] = {}
+        """What that makes of the shapes of decodes."""
 
     @property
     def lanes(self) -> torch.Tensor:
@@ -73,7 +83,6 @@ class Runner:
         """The tensors that are the same in every step."""
         return self._constants | self._cache.state | (self.drafter.state if self.drafter else {})
 
-    @torch.no_grad()
     def forward(self, step: Step) -> None:
         """Compute a step's logits. `sample` or `draw` may follow."""
         if step.adapters:
@@ -81,34 +90,30 @@ class Runner:
             for adapter, rows in step.adapters.loads:
                 pool.load(adapter, rows)
         shape = self._shape_for(step)
-        self.move(step.transfers)
+        if step.transfers:
+            self.move(step.transfers)
         self._inputs.upload(step, shape)
-        self._unsampled = (
-            self._run_model(shape)[: step.num_logits],
-            self._inputs.settings(shape)[: step.num_draws],
-        )
+        self._unsampled = Unsampled(self._run_model(shape), shape, step.num_logits, step.num_draws)
         if self.drafter:
             self.drafter.follow(step, lambda: self._inputs.state(shape))
 
     def logits(self) -> torch.Tensor:
         """Between `forward` and `sample`: the step's logits, once they are ready."""
         assert self._unsampled
-        return self._unsampled[0]
+        return self._unsampled.logits[: self._unsampled.num_logits]
 
     def sample(self, plan: SamplePlan) -> Sampled:
         """Draw the step's tokens, which also stay on the device for the next step to read."""
         assert self._unsampled
-        (logits, settings), self._unsampled = self._unsampled, None
-        if plan.masked:
-            self._processor.mask(logits, plan.masked)
+        unsampled, self._unsampled = self._unsampled, None
         if self.drafter and plan.proposal and plan.proposal.feeds:
             self.drafter.feed(plan.proposal)
-        return self._sample(logits, settings, plan)
+        return self._sample(unsampled, plan)
 
     def draw(self, lag: int) -> torch.Tensor:
         """In place of `sample`: plain draws on the device, as for positions that lie `lag` further on."""
         assert self._unsampled
-        (logits, settings), self._unsampled = self._unsampled, None
+        (logits, settings), self._unsampled = self._unpadded(self._unsampled), None
         if lag:
             settings[:, POSITION_WORD] += lag
         return sample(logits, settings)
@@ -126,7 +131,18 @@ class Runner:
             self._unsampled,
         )
 
-    def _sample(self, logits: torch.Tensor, settings: torch.Tensor, plan: SamplePlan) -> Sampled:
+    def pad_to(self, shapes: Iterable[Shape]) -> None:
+        self._padded_shapes, self._paddings = sorted(shapes), {}
+
+    def _unpadded(self, unsampled: Unsampled) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits, and the settings of those rows that get a draw."""
+        logits, shape, num_logits, num_draws = unsampled
+        return logits[:num_logits], self._inputs.settings(shape)[:num_draws]
+
+    def _sample(self, unsampled: Unsampled, plan: SamplePlan) -> Sampled:
+        logits, settings = self._unpadded(unsampled)
+        if plan.masked:
+            self._processor.mask(logits, plan.masked)
         draws = self._inputs.draws[: len(settings)]
         sampled = self._processor.sample(logits, settings, plan, draws)
         lanes = self._draft(self.drafter, plan.proposal, draws) if self.drafter else None
@@ -154,9 +170,14 @@ class Runner:
 
     def _shape_for(self, step: Step) -> Shape:
         shape = self._inputs.shape_of(step)
-        wanted = self._inputs.shape_of(step, all_spans=True) if shape.spans else shape
-        return next(filter(wanted.fits, self.padded_shapes), shape)
+        if shape.spans:
+            return next(filter(self._inputs.shape_of(step, all_spans=True).fits, self._padded_shapes), shape)
+        if shape not in self._paddings:
+            self._paddings[shape] = next(filter(shape.fits, self._padded_shapes), shape)
+        return self._paddings[shape]
 
+    @torch.no_grad()
     def _run_model(self, shape: Shape) -> torch.Tensor:
+        self._inputs.write_late_words(shape)
         state = self.lasting_state() | self._inputs.state(shape)
         return self.backend.forward(state | self._pool.state if self._pool else state)

@@ -38,7 +38,10 @@ def penalize(
 
 
 def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
-    """In these `rows`, set the logits to minus infinity in place where their `masks` have no bit set."""
+    """In these `rows`, set the logits to minus infinity in place where their `masks` have no bit set.
+
+    A negative row is skipped.
+    """
     if logits.is_cuda:
         from llmctl.runtime.kernels import sampling
 
@@ -47,6 +50,7 @@ def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
 
 
 def mask_reference(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+    rows, masks = rows[rows >= 0], masks[: len(rows)][rows >= 0]
     allowed = np.unpackbits(masks.cpu().numpy().view(np.uint8), 1, logits.shape[1], "little")
     logits[rows] = logits[rows].where(torch.from_numpy(allowed).bool().to(logits.device), -math.inf)
 

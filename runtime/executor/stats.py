@@ -17,5 +17,5 @@ class Stats:
 
     def count_step(self, step: Step) -> None:
         self.steps += 1
-        self.tokens += int(step.rows().sum())
+        self.tokens += step.num_rows
         self.sampled_rows += step.num_logits

@@ -187,10 +187,13 @@ def penalize_kernel(scores, counts, slots, penalties, VOCAB: tl.constexpr, BLOCK
 def mask_kernel(logits, rows, masks, width, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """Rewrites whole blocks, since stores that skip single tokens could not be vectorized."""
     index, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    words = tl.load(masks + index * width + ids // 32, ids < VOCAB, other=0)
-    row = logits + tl.load(rows + index) * VOCAB + ids
-    x = tl.load(row, ids < VOCAB)
-    tl.store(row, tl.where((words >> (ids % 32)) & 1 != 0, x.to(tl.float32), -INF).to(x.dtype), ids < VOCAB)
+    row = tl.load(rows + index)
+    if row >= 0:
+        words = tl.load(masks + index * width + ids // 32, ids < VOCAB, other=0)
+        own = logits + row * VOCAB + ids
+        x = tl.load(own, ids < VOCAB)
+        kept = tl.where((words >> (ids % 32)) & 1 != 0, x.to(tl.float32), -INF)
+        tl.store(own, kept.to(x.dtype), ids < VOCAB)
 
 
 def sample(logits: torch.Tensor, settings: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:

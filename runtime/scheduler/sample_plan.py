@@ -51,6 +51,10 @@ class EditedRows:
     top: int
     """How many of the likeliest tokens to return for each row."""
 
+    @property
+    def only_adds(self) -> bool:
+        return self.penalties is None and not self.top
+
 
 @dataclass(slots=True)
 class ScoredRows:

@@ -74,8 +74,13 @@ class Step:
         return rows
 
     @property
+    def num_rows(self) -> int:
+        replayed = int(self.chains.unsure.sum()) if self.chains and self.chains.replays else 0
+        return len(self.token_ids) + self.num_drafted + replayed
+
+    @property
     def num_drafted(self) -> int:
-        return sum(len(draft.tokens) for draft in self.drafts.values())
+        return sum([len(draft.tokens) for draft in self.drafts.values()]) if self.drafts else 0
 
     @property
     def num_draws(self) -> int:

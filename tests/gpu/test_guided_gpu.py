@@ -18,6 +18,7 @@ def test_the_mask_is_that_of_the_reference(vocab, dtype):
     logits = torch.randn((70, vocab), device="cuda").to(dtype)
     masks = torch.randint(-(2**31), 2**31, (64, vocab // 32 + 1), device="cuda").int()
     rows, expected = torch.randperm(70, device="cuda")[:64], logits.clone()
+    rows[::7] = -1
     mask(logits, rows, masks)
     mask_reference(expected, rows, masks)
     assert torch.equal(logits, expected)

@@ -106,14 +106,14 @@ def test_padding_rows_change_nothing(speculation, executor, tiny_llama, monkeypa
     build = {"max_batch_size": 8, "max_num_tokens": 64}
     padded = start(tiny_llama, device=CPU, build=build, runtime={"speculative_config": speculation})
     runner, forward = padded.executor.runner, Runner._run_model
-    runner.padded_shapes = [Shape(8, 8, 8), Shape(64, 70, 0, 8), Shape(64, 70, 0, 8, trees=True)]
+    runner.pad_to(shapes := [Shape(8, 8, 8), Shape(64, 70, 0, 8), Shape(64, 70, 0, 8, trees=True)])
     monkeypatch.setattr(Runner, "_run_model", lambda self, shape: used.add(shape) or forward(self, shape))
     got = generate(padded, PROMPTS, **params)
     assert tokens_of(got) == tokens_of(expected)
     for one, other in zip(got, expected, strict=True):
         assert one.prompt_logprobs == pytest.approx(other.prompt_logprobs, abs=1e-4)
     assert len(used) >= 2
-    assert used <= set(runner.padded_shapes)
+    assert used <= set(shapes)
 
 
 def test_torch_compile_agrees_with_eager(executor, tiny_llama):
