@@ -146,20 +146,22 @@ class ICudaEngine:
 class StandInLibrary:
     """Takes the place of `tensorrt_library.Library`. `models` maps a plan's bytes to its ONNX model."""
 
-    name, logger = "tensorrt-rtx", None
+    name, logger, free_bytes = "tensorrt-rtx", None, 2**30
 
     def __init__(self, monkeypatch, max_rows):
         self.models, self.max_rows, self.activations, self.compiled = {}, max_rows, set(), []
         runtime = SimpleNamespace(deserialize_cuda_engine=self._deserialize)
         self.trt = SimpleNamespace(**{**vars(tensorrt_rtx), "Runtime": lambda logger: runtime})
         monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=1))
+        stream = SimpleNamespace(cuda_stream=1, synchronize=lambda: None)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (self.free_bytes, 2**30))
 
     def failure(self, what):
         return PlanError(f"could not {what}")
 
     def _deserialize(self, plan):
-        return ICudaEngine(self, self.models[plan]) if plan in self.models else None
+        return ICudaEngine(self, self.models[plan[:]]) if plan[:] in self.models else None
 
 
 def record_segments(setup, lora=False, **plugin_config):

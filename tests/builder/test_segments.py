@@ -141,6 +141,19 @@ def test_a_second_start_compiles_no_kernels(plugins, kernels, checkpoints, tmp_p
     assert counts == [kernels, 0]
 
 
+@pytest.mark.parametrize(("free_bytes", "ahead"), [(2**30, 2 * 8 + 9), (100, 0)])
+def test_one_of_like_plans_compiles_ahead_if_there_is_room(free_bytes, ahead, tmp_path, monkeypatch):
+    """Of the five plans, the three between layers are alike."""
+    setup, found = setup_for(tiny_checkpoint(tmp_path / "model", num_hidden_layers=4)), []
+    program, plans, library = stand_in.stand_in_plans(
+        setup, tmp_path, monkeypatch, *stand_in.record_segments(setup)
+    )
+    library.free_bytes, run = free_bytes, plans.run
+    monkeypatch.setattr(plans, "run", lambda *each: (found.append(len(library.compiled)), run(*each)))
+    WarmUp(program, plans, TensorRTBackend(setup, program, plans).embedding, setup.limits).run(None, progress)
+    assert (found[0], len(library.compiled)) == (ahead, 4 * 8 + 9)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_layers_gemms_share_their_scales_and_so_their_kernels(dtype, tmp_path):
     setup = setup_for(tiny_checkpoint(tmp_path, fp8=True, num_hidden_layers=6), dtype)

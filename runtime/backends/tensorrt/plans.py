@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import mmap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -15,6 +17,16 @@ from llmctl.runtime.host.files import replacing
 from llmctl.runtime.host.machine import RTX
 
 logger = logging.getLogger(__name__)
+
+COMPILING_THREADS = 8
+
+
+class Run(NamedTuple):
+    """Every tensor is contiguous, and starts where its allocation does."""
+
+    plan: str
+    inputs: Mapping[str, torch.Tensor]
+    outputs: Mapping[str, torch.Tensor]
 
 
 class Plans:
@@ -46,10 +58,12 @@ class Plans:
             register_plugins(library.trt)
         self._runtime = library.trt.Runtime(library.logger)
         self._engines = {file.name: self._load(file) for file in files}
-        self._configs: list[Any] = []  # A context does not keep its configuration alive.
+        self._configs = {
+            name: self._config(name) for name in self._engines
+        }  # No context keeps its own alive.
         needed = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._activations = torch.empty(max(needed, 1), dtype=torch.uint8, device=device)
-        self._contexts = {name: self._context(name) for name in self._engines}
+        self._contexts = dict(zip(self._engines, self._on_threads(self._context, self._engines), strict=True))
         self._shapes: dict[str, list[torch.Size]] = {}
         self.weight_bytes = sum(file.stat().st_size for file in files)
 
@@ -83,23 +97,37 @@ class Plans:
             current.wait_stream(self._stream)
 
     def run(self, plan: str, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor]) -> None:
-        """Fill `outputs`. Every tensor is contiguous, and starts where its allocation does."""
-        context = self._contexts[plan]
+        """Fill `outputs`."""
+        run, context = Run(plan, inputs, outputs), self._contexts[plan]
         shapes = [tensor.shape for tensor in inputs.values()]
         if self._shapes.get(plan) != shapes:
-            for name, shape in zip(inputs, shapes, strict=True):
-                if not context.set_input_shape(name, tuple(shape)):
-                    raise self._library.failure(f"give {plan} a {tuple(shape)} {name}")
-            # This lays the plan's values out in the buffer, which it takes only afterwards.
-            if context.update_device_memory_size_for_shapes() > self._activations.nbytes:
+            if self._lay_out(context, run) > self._activations.nbytes:
                 raise self._library.failure(f"fit {plan} in the memory that it had asked for")
             context.set_device_memory(self._activations.data_ptr(), self._activations.nbytes)
             self._shapes[plan] = shapes
-        for name, tensor in (*inputs.items(), *outputs.items()):
-            if not context.set_tensor_address(name, tensor.data_ptr()):
-                raise self._library.failure(f"bind {name} of {plan}")
-        if not context.execute_async_v3(torch.cuda.current_stream(self._device).cuda_stream):
-            raise self._library.failure(f"run {plan}")
+        self._bind(context, run)
+        self._execute(context, plan, torch.cuda.current_stream(self._device))
+
+    def compile(self, runs: Iterable[Run], advance: Callable[[int], None]) -> None:
+        """Runs them side by side, for the kernels that this leaves in the cache.
+
+        Each needs a context and memory of its own. Once half of the free memory is taken, the rest are left
+        to compile when they first run.
+        """
+        stream, ready = torch.cuda.current_stream(self._device), []
+        reserve = torch.cuda.mem_get_info(self._device)[0] // 2
+        for run in runs:
+            context = self._context(run.plan)
+            size = max(self._lay_out(context, run), 1)
+            if torch.cuda.mem_get_info(self._device)[0] - size < reserve:
+                break
+            memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+            context.set_device_memory(memory.data_ptr(), size)
+            self._bind(context, run)
+            ready.append((context, run, memory))
+        for _ in self._on_threads(lambda each: self._execute(each[0], each[1].plan, stream), ready):
+            advance(1)
+        stream.synchronize()
 
     def save_kernels(self) -> None:
         """Keep what has been compiled for the next start, if there is anything new."""
@@ -116,27 +144,57 @@ class Plans:
         self._saved_bytes = blob.nbytes
 
     def _load(self, file: Path) -> Any:
-        engine = self._runtime.deserialize_cuda_engine(file.read_bytes())
+        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as plan:
+            engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
             raise self._library.failure(f"load {file}")
         return engine
 
-    def _context(self, plan: str) -> Any:
-        trt, engine = self._library.trt, self._engines[plan]
+    def _config(self, plan: str) -> Any:
+        trt = self._library.trt
         ours = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if self._library.name == RTX:
-            config, strategies = engine.create_runtime_config(), trt.DynamicShapesKernelSpecializationStrategy
-            config.set_execution_context_allocation_strategy(ours)
-            strategy = strategies.NONE if plan in self._any_size else strategies.EAGER
-            config.dynamic_shapes_kernel_specialization_strategy = strategy
-            config.set_runtime_cache(self._kernel_cache(config))
-            self._configs.append(config)
-            context = engine.create_execution_context(config)
-        else:
-            context = engine.create_execution_context(ours)
+        if self._library.name != RTX:
+            return ours
+        config = self._engines[plan].create_runtime_config()
+        config.set_execution_context_allocation_strategy(ours)
+        strategies = trt.DynamicShapesKernelSpecializationStrategy
+        strategy = strategies.NONE if plan in self._any_size else strategies.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = strategy
+        config.set_runtime_cache(self._kernel_cache(config))
+        return config
+
+    def _context(self, plan: str) -> Any:
+        context = self._engines[plan].create_execution_context(self._configs[plan])
         if context is None:
             raise self._library.failure(f"prepare {plan}")
         return context
+
+    def _lay_out(self, context: Any, run: Run) -> int:
+        """The bytes that the plan's own values take at these shapes. The context gets them afterwards."""
+        for name, tensor in run.inputs.items():
+            if not context.set_input_shape(name, tuple(tensor.shape)):
+                raise self._library.failure(f"give {run.plan} a {tuple(tensor.shape)} {name}")
+        return int(context.update_device_memory_size_for_shapes())
+
+    def _bind(self, context: Any, run: Run) -> None:
+        for name, tensor in (*run.inputs.items(), *run.outputs.items()):
+            if not context.set_tensor_address(name, tensor.data_ptr()):
+                raise self._library.failure(f"bind {name} of {run.plan}")
+
+    def _execute(self, context: Any, plan: str, stream: torch.cuda.Stream) -> None:
+        if not context.execute_async_v3(stream.cuda_stream):
+            raise self._library.failure(f"run {plan}")
+
+    def _on_threads(self, call: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """Only for the calls that compile, which release the GIL. TensorRT needs that to log, so a call that
+        keeps it must not run meanwhile: it might wait for a lock of the thread that logs."""
+
+        def on_device(item: Any) -> Any:
+            with torch.cuda.device_of(self._activations):
+                return call(item)
+
+        with ThreadPoolExecutor(COMPILING_THREADS) as pool:
+            yield from pool.map(on_device, items)
 
     def _kernel_cache(self, config: Any) -> Any:
         if self._cache is None:

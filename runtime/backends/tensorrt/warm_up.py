@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from llmctl.runtime.artifact.program import (
     EMBEDDING,
     SAMPLE_ROWS,
     TOKEN_IDS,
+    Port,
     Program,
     RunPlan,
     max_sampled_rows,
@@ -18,7 +19,7 @@ from llmctl.runtime.artifact.program import (
 )
 from llmctl.runtime.backends.tensorrt.checks import Checks, row_errors
 from llmctl.runtime.backends.tensorrt.padding import empty, sizes_up_to, with_bounds
-from llmctl.runtime.backends.tensorrt.plans import Plans
+from llmctl.runtime.backends.tensorrt.plans import Plans, Run
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.host.progress import ShowProgress
@@ -58,13 +59,18 @@ class WarmUp:
     def run(self, checks: Checks | None, progress: ShowProgress) -> Distance | None:
         """Returns the worst distance if there are `checks`. Compiled kernels are kept for later starts."""
         runs = self._runs(every_size=checks is not None)
+        unlike = [] if self.plans.has_kernels else self._unlike(runs)
         distances: list[Distance] = []
-        with progress("Compiling kernels for this GPU", len(runs)) as advance, self.plans.stream():
+        total = len(unlike) + len(runs)
+        with progress("Compiling kernels for this GPU", total) as advance, self.plans.stream():
+            self.plans.compile(
+                (self._run_of(step, rows, self._blank(rows)) for step, rows in unlike), advance
+            )
             for step, rows in runs:
                 if checks:
                     distances += self._check(step, rows, checks)
                 else:
-                    self._run(step, rows, self._blank(rows))
+                    self.plans.run(*self._run_of(step, rows, self._blank(rows)))
                 advance(1)
         self.plans.save_kernels()
         return max(distances, key=lambda each: each.share_of_tolerance, default=None)
@@ -82,25 +88,38 @@ class WarmUp:
                 runs += [(step, rows) for rows in sizes]
         return runs
 
-    def _blank(self, rows: int) -> Callable[[str], torch.Tensor]:
-        device, ports = self.embedding.device, {p.name: p for s in self.program.steps for p in outputs_of(s)}
-        ids = torch.zeros(rows, dtype=torch.int32, device=device)
-        return lambda name: ids if name == TOKEN_IDS else empty(ports[name], rows, device)
+    def _unlike(self, runs: list[tuple[RunPlan, int]]) -> list[tuple[RunPlan, int]]:
+        """One of each set of runs that share their kernels, as far as their values' shapes tell."""
 
-    def _run(self, step: RunPlan, rows: int, take: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+        def kind(step: RunPlan, rows: int) -> tuple[object, ...]:
+            ports = [self._ports[name] for name in step.inputs if name in self._ports] + step.outputs
+            return rows, *((port.width, port.dtype) for port in ports)
+
+        return list({kind(*run): run for run in runs if run[0].has_gemm}.values())
+
+    @cached_property
+    def _ports(self) -> dict[str, Port]:
+        return {port.name: port for step in self.program.steps for port in outputs_of(step)}
+
+    def _blank(self, rows: int) -> Callable[[str], torch.Tensor]:
+        ids = torch.zeros(rows, dtype=torch.int32, device=self.embedding.device)
+        return lambda name: ids if name == TOKEN_IDS else empty(self._ports[name], rows, ids.device)
+
+    def _run_of(self, step: RunPlan, rows: int, take: Callable[[str], torch.Tensor]) -> Run:
         inputs = {name: self.embedding if name == EMBEDDING else take(name) for name in step.inputs}
         outputs = {port.name: empty(port, rows, self.embedding.device) for port in step.outputs}
         for output in outputs.values():
             output.view(torch.uint8).fill_(0xFF)  # NaN in every type, so that an unwritten row shows.
-        self.plans.run(step.plan, inputs, outputs)
-        return outputs
+        return Run(step.plan, inputs, outputs)
 
     def _check(self, step: RunPlan, rows: int, checks: Checks) -> list[Distance]:
         """Every size sees all reference rows: a small one in turns, and a large one repeated."""
         count, errors = checks.num_rows, {port.name: list[torch.Tensor]() for port in step.outputs}
         order = torch.arange(cdiv(count, rows) * rows, device=self.embedding.device) % count
         for picked in order.split(rows):
-            for name, found in self._run(step, rows, partial(checks.rows, picked=picked)).items():
+            run = self._run_of(step, rows, partial(checks.rows, picked=picked))
+            self.plans.run(*run)
+            for name, found in run.outputs.items():
                 parts = zip(found.split(ROWS_AT_ONCE), picked.split(ROWS_AT_ONCE), strict=True)
                 errors[name] += [row_errors(part, checks.rows(name, some)) for part, some in parts]
         # Any `count` neighbours are the reference rows once each, so a fault in a single tile shows too.
