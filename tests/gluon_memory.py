@@ -28,9 +28,13 @@ class Pointer:
     def __add__(self, offsets):
         return Pointer(self.memory, self.at + offsets, self.is_input)
 
+    def __getitem__(self, axes):
+        return Pointer(self.memory, self.at[axes], self.is_input)
+
     def to(self, dtype):
-        assert not self.at
-        return Pointer(self.memory.view(dtype), is_input=self.is_input)
+        at, rest = divmod(int(self.at) * self.memory.itemsize, dtype.itemsize)
+        assert not rest
+        return Pointer(self.memory.view(dtype), at, self.is_input)
 
 
 def load(pointer, mask=True, other=0, **_):
@@ -42,9 +46,14 @@ def load(pointer, mask=True, other=0, **_):
     return values.as_subclass(Tile)
 
 
-def store(pointer, values, mask):
-    at, mask = torch.broadcast_tensors(pointer.at, mask)
-    pointer.memory[at[mask]] = values[mask]
+def store(pointer, values, mask=True):
+    at, values, mask = torch.broadcast_tensors(*map(torch.as_tensor, (pointer.at, values, mask)))
+    pointer.memory[at[mask]] = values[mask].to(pointer.memory.dtype)
+
+
+def atomic_add(pointer, value, sem):
+    store(pointer, (before := load(pointer)) + value)
+    return before
 
 
 class Descriptor:
@@ -82,6 +91,9 @@ class Shared:
     def load(self, layout):
         return self.values.clone().as_subclass(Tile)
 
+    def _keep_alive(self):
+        pass
+
 
 class Barrier:
     def init(self, count):
@@ -108,7 +120,9 @@ class Barrier:
             assert self.changed.wait_for(lambda: self.phase != phase, PATIENCE), "deadlock"
 
 
-def allocate(dtype, shape, layout):
+def allocate(dtype, shape, layout, values=None):
+    if values is not None:
+        return Shared(values)
     if dtype == torch.int64:
         own.barriers += (barriers := [Barrier() for _ in range(shape[0])])
         return SimpleNamespace(index=barriers.__getitem__)

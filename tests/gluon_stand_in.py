@@ -13,7 +13,18 @@ import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language import constexpr
 
-from tests.gluon_memory import Barrier, Descriptor, Pointer, Shared, Tile, allocate, load, own, store
+from tests.gluon_memory import (
+    Barrier,
+    Descriptor,
+    Pointer,
+    Shared,
+    Tile,
+    allocate,
+    atomic_add,
+    load,
+    own,
+    store,
+)
 from tests.ptx import run_on_pairs
 
 
@@ -32,10 +43,11 @@ def await_products(outstanding, deps):
     return results if len(deps) > 1 else results[0]
 
 
-def finish_copies(barrier):
-    while own.copies:
-        buffer, *source = own.copies.pop()
-        buffer.store(load(*source))
+def finish_copies(outstanding):
+    """All but so many groups. None ends a group."""
+    while own.copies and (not outstanding or own.copies.count(None) > outstanding):
+        if copy := own.copies.pop(0):
+            copy[0].store(load(*copy[1:]))
 
 
 def await_inputs(*_):
@@ -70,19 +82,21 @@ def elementwise(function):
     return lambda *values: function(*map(torch.as_tensor, values))
 
 
-LAYOUTS = "BlockedLayout", "SliceLayout", "DotOperandLayout", "NVMMADistributedLayout"
+LAYOUTS = "BlockedLayout", "SliceLayout", "DotOperandLayout", "NVMMADistributedLayout", "SwizzledSharedLayout"
 TYPES = "float16", "bfloat16", "float32", "int16", "int32", "int64"
 LANGUAGE = SimpleNamespace(
-    **dict.fromkeys((*LAYOUTS, "debug_barrier"), nothing),
+    **dict.fromkeys((*LAYOUTS, "DistributedLinearLayout", "debug_barrier"), nothing),
     **{name: elementwise(getattr(torch, name)) for name in ("where", "minimum", "maximum")},
     **{name: getattr(torch, name) for name in (*TYPES, "abs", "exp2", "rsqrt", "sigmoid", "clamp", "sum")},
-    **dict.fromkeys(("convert_layout", "pointer_type"), first),
+    **dict.fromkeys(("convert_layout", "pointer_type", "multiple_of", "max_contiguous"), first),
     float8e4nv=torch.float8_e4m3fn,
     NVMMASharedLayout=SimpleNamespace(get_default_for=nothing),
     constexpr=int,
     static_range=range,
     load=load,
     store=store,
+    atomic_add=atomic_add,
+    broadcast=torch.broadcast_tensors,
     allocate_shared_memory=allocate,
     warp_specialize=warp_specialize,
     program_id=lambda axis: own.program[axis],
@@ -105,7 +119,10 @@ HOPPER = {
         MBarrierLayout=nothing,
     ),
     "async_copy": SimpleNamespace(
-        async_copy_global_to_shared=lambda *copy: own.copies.append(copy), mbarrier_arrive=finish_copies
+        async_copy_global_to_shared=lambda *copy: own.copies.append(copy),
+        commit_group=lambda: own.copies.append(None),
+        wait_group=finish_copies,
+        mbarrier_arrive=lambda barrier: finish_copies(0),
     ),
     "tma": SimpleNamespace(async_copy_global_to_shared=Descriptor.copy),
     "mma_v2": lambda a, b, acc: a.float() @ b.float() + acc,

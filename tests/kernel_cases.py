@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from llmctl.runtime.host.integers import cdiv
-from llmctl.runtime.kernels.attention_args import AttentionState
+from llmctl.runtime.kernels.attention_args import ARRIVALS, AttentionState
 from llmctl.runtime.scheduler.sampling import Sampling
 from llmctl.runtime.weights.fp8 import FP8, narrow
 from llmctl.runtime.weights.int4 import Int4Linear
@@ -87,7 +88,7 @@ def attention_case(
         blocks=ints(blocks),
         decodes=ints(tables[: len(decodes)]),
         spans=ints(spans).view(-1, 4),
-        workspace=torch.full((2**22,), torch.nan, device=device),
+        workspace=F.pad(torch.full((2**20 - ARRIVALS,), torch.nan, device=device), (0, ARRIVALS)),
         qk_norm=torch.rand(2, op.head_dim, device=device) + 0.5 if op.qk_norm_eps else None,
         sink_logits=2 * torch.randn(op.num_heads, device=device) if op.learned_sinks else None,
     )

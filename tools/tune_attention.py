@@ -15,10 +15,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from llmctl.runtime.backends.gpu_ops import GpuOps
 from llmctl.runtime.kernels import attention
 from llmctl.runtime.kernels.attention_args import AttentionState
+from llmctl.runtime.kernels.hopper_decode.launch import attend_decodes_on_hopper
 from llmctl.runtime.kernels.tuning.attention import (
+    FUSED_DECODE,
     HOPPER_PREFILL,
     MAX_SPLITS,
     DecodeTiles,
+    FusedTiles,
     HopperTiles,
     PrefillTiles,
 )
@@ -37,7 +40,7 @@ MODELS = {
 }
 Load = tuple[tuple[int, ...], tuple[tuple[int, int], ...]]
 """The lengths of the decodes, and each chunk's cached and new tokens."""
-Tiles = DecodeTiles | PrefillTiles | HopperTiles
+Tiles = DecodeTiles | FusedTiles | PrefillTiles | HopperTiles
 SMALL_DECODES, SMALL_CHUNKS = ((70, 900), ()), ((), ((3, 70), (500, 300)))
 
 
@@ -58,7 +61,9 @@ def step(op: PagedAttention, load: Load, layer: int = 0) -> tuple[torch.Tensor, 
 def attend(
     op: PagedAttention, tiles: Tiles, out: torch.Tensor, qkv: torch.Tensor, state: AttentionState
 ) -> None:
-    if isinstance(tiles, DecodeTiles):
+    if isinstance(tiles, FusedTiles):
+        attend_decodes_on_hopper(op, out, qkv, state, tiles)
+    elif isinstance(tiles, DecodeTiles):
         attention.rotate_and_cache(op, qkv, state)
         attention.attend_decodes(op, out, qkv, state, tiles)
     else:
@@ -67,7 +72,7 @@ def attend(
 
 
 def error_of(op: PagedAttention, tiles: Tiles) -> float:
-    qkv, state = step(op, SMALL_DECODES if isinstance(tiles, DecodeTiles) else SMALL_CHUNKS)
+    qkv, state = step(op, SMALL_DECODES if isinstance(tiles, DecodeTiles | FusedTiles) else SMALL_CHUNKS)
     expected, out = poisoned_output(op, qkv), poisoned_output(op, qkv)
     op.reference(expected, qkv, *state._replace(cache=state.cache.clone()))
     attend(op, tiles, out, qkv.clone(), state)
@@ -90,6 +95,11 @@ def usual_decode(op: PagedAttention, count: int) -> DecodeTiles:
     return DecodeTiles(64, 4, 5, max(1, min(MAX_SPLITS, splits)))
 
 
+def fused(count: int) -> list[FusedTiles]:
+    found = [*FUSED_DECODE, *(tiles._replace(resident=2 * tiles.resident // 3) for tiles in FUSED_DECODE[1:])]
+    return [tiles for tiles in found if count <= tiles.batch]
+
+
 def prefill(quick: bool) -> Candidates:
     loads = {
         "8192 after 24576": ((24576, 8192),),
@@ -100,8 +110,9 @@ def prefill(quick: bool) -> Candidates:
     }
     for (model, op), (name, chunks) in product(MODELS.items(), loads.items()):
         load, first = SMALL_CHUNKS if quick else ((), chunks), HOPPER_PREFILL[op.head_dim, 1]
-        others = [first._replace(pingpong=not first.pingpong), first._replace(registers=first.registers + 8)]
-        others += [first._replace(split_queries=not first.split_queries, stages=2)]
+        others = [first._replace(pingpong=not first.pingpong), first._replace(lazy=not first.lazy)]
+        others += [first._replace(held=0, registers=208)]
+        others += [first._replace(split_queries=not first.split_queries, stages=2, held=0)]
         for tiles in (GENERAL[op.head_dim], first, *others):
             yield f"{model} {name}", tiles, partial(trial, op, load, tiles)
 
@@ -130,7 +141,7 @@ def small_batches(quick: bool) -> Candidates:
     def linear(width: int, layer: int) -> Fp8Linear:
         return Fp8Linear("", tensor((width, 4096), FP8, layer), None, 0.01, 0.006, (1, 1))
 
-    def timed(load: Load, tiles: DecodeTiles | None) -> Trial:
+    def timed(load: Load, tiles: Tiles | None) -> Trial:
         ops, error = GpuOps(BF16, torch.device(DEVICE)), error_of(OP, tiles) if tiles else 0.0
         x, out = (tensor((128, 4096), FP8, copy)[: len(load[0])] for copy in range(2))
         states = [step(OP, load, layer)[1] for layer in range(LAYERS)]
@@ -145,9 +156,7 @@ def small_batches(quick: bool) -> Candidates:
         return Trial(run, amount(OP, load) * bool(tiles) + 10240 * 4096, error, LAYERS)
 
     for count, length in product((1, 8, 32), (200, 1100)):
-        base = usual_decode(OP, count)
-        found = [base, *(base._replace(splits=splits) for splits in (1, 2, 4, 8, 16))]
-        for tiles in (None, *dict.fromkeys(found)):
+        for tiles in (None, usual_decode(OP, count), *fused(count)):
             yield f"Llama {count}x{length}", tiles, partial(timed, ((length,) * count, ()), tiles)
 
 
@@ -158,7 +167,7 @@ def decode(quick: bool) -> Candidates:
         base = usual_decode(op, len(lengths))
         found = [base._replace(warps=2), base._replace(stages=7), base._replace(keys=32, warps=2)]
         found += [base._replace(splits=splits) for splits in (1, 2, 4, 8)]
-        for tiles in dict.fromkeys((base, *found)):
+        for tiles in dict.fromkeys((base, *found, *fused(len(lengths)))):
             yield f"{model} {name}", tiles, partial(trial, op, load, tiles)
 
 

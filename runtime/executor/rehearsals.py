@@ -25,6 +25,11 @@ def rehearsals(
         for tokens in sorted({min(rows, limits.max_num_tokens) for rows in tiers}, reverse=True):
             step = step_of(setup, tokens, adapted=kind)
             yield step, rehearsal(step, setup.checkpoint.config.vocab_size) if edits else SamplePlan()
+    if not setup.options.use_cuda_graph:  # Steps of nothing but decodes have kernels of their own.
+        for rows in sorted(
+            {min(2**bits, limits.max_batch_size, limits.max_num_tokens) for bits in range(3, 8)}
+        ):
+            yield step_of(setup, rows, decodes_only=True), SamplePlan()
     longest = min(limits.max_num_tokens, limits.max_seq_len)
     if drafts and not drafts.on_device and longest > 1:
         yield tree_step(setup), SamplePlan()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from triton import next_power_of_2
 
-from llmctl.runtime.kernels.attention_args import AttentionParams, AttentionState
+from llmctl.runtime.kernels.attention_args import ARRIVALS, AttentionParams, AttentionState
 from llmctl.runtime.kernels.common import chained
 from llmctl.runtime.kernels.decode_attention import decode_attention_kernel, merge_attention_kernel
 from llmctl.runtime.kernels.prefill_attention import prefill_attention_kernel
@@ -16,6 +16,7 @@ from llmctl.runtime.kernels.tuning.attention import (
     HopperTiles,
     PrefillTiles,
     decode_tiles,
+    fused_tiles,
     hopper_tiles,
     prefill_tiles,
 )
@@ -23,6 +24,11 @@ from llmctl.runtime.weights.fp8 import FP8
 
 
 def paged_attention(op: AttentionParams, out: torch.Tensor, qkv: torch.Tensor, step: AttentionState) -> None:
+    if fused := fused_tiles(op, qkv, step):  # Gluon is experimental, so nothing else depends on its import.
+        from llmctl.runtime.kernels.hopper_decode.launch import attend_decodes_on_hopper
+
+        attend_decodes_on_hopper(op, out, qkv, step, fused)
+        return
     window = int(step.window[0])
     # Hopper's own kernel reads all keys from the KV cache, which those of a tree of drafts don't reach.
     general = len(step.trees) or op.k_as_v or qkv.dtype == torch.float32
@@ -62,7 +68,7 @@ def attend_decodes(
 ) -> None:
     shape, count = _shape(op, step), len(step.decodes)
     score_scale, out_scale = op.scales(step.cache)
-    room = len(step.workspace) // (count * op.num_heads * (shape["DIMS"] + 4))
+    room = (len(step.workspace) - ARRIVALS) // (count * op.num_heads * (shape["DIMS"] + 4))
     splits = max(1, min(tiles.splits, room))
     pairs = qkv.is_cuda and step.cache.dtype == FP8 and op.head_dim == shape["DIMS"] >= 32
     decode_attention_kernel[(count * op.num_kv_heads, splits)](

@@ -8,6 +8,9 @@ import torch
 
 from llmctl.runtime.weights.fp8 import FP8
 
+ARRIVALS = 1024
+"""The workspace ends in so many counters, which are zero between kernels."""
+
 
 class AttentionState(NamedTuple):
     """What attention reads besides its input. Index tensors are int32.
@@ -34,7 +37,7 @@ class AttentionState(NamedTuple):
     blocks: torch.Tensor
     """The sequences' block tables, one after another."""
     workspace: torch.Tensor
-    """Float32 scratch memory for the kernel."""
+    """Float32 scratch memory for the kernel, except for its last `ARRIVALS` words."""
     qk_norm: torch.Tensor | None = None
     """`[2, head_dim]`, float32: the weights of the norms of queries and keys."""
     sink_logits: torch.Tensor | None = None

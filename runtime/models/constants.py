@@ -10,5 +10,5 @@ WORKSPACE_FLOATS = 2**20
 
 def constant_state(setup: Setup) -> dict[str, torch.Tensor]:
     reader = WeightReader(setup.checkpoint, setup.dtype, setup.device)
-    workspace = torch.empty(WORKSPACE_FLOATS, device=setup.device)
+    workspace = torch.zeros(WORKSPACE_FLOATS, device=setup.device)
     return {**reader.constants(setup.limits.max_seq_len), "workspace": workspace}

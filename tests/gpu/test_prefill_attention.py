@@ -21,6 +21,7 @@ CASES = {
         PagedAttention(0, 28, 4, 128, q_gain=2.0),
         {"page": 16, "window": (200, 4)},
     ),
+    "Llama, 16 bits": (PagedAttention(0, 32, 8, 128), {"cache_dtype": BF16}),
     "gpt-oss full": (GPT_OSS, {}),
     "Qwen3": (PagedAttention(0, 32, 4, 128, 1e-6, q_gain=3.0, k_scale=0.3, v_scale=2.0), {}),
     "float16, large blocks": (PagedAttention(0, 9, 3, 64), {"page": 256, "dtype": F16, "cache_dtype": F16}),

@@ -6,58 +6,34 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from llmctl.runtime.kernels.common import await_inputs
 from llmctl.runtime.kernels.hopper_prefill.loader import load_tiles
-from llmctl.runtime.kernels.hopper_prefill.rows import indices, load_queries, product_layout, store_outputs
+from llmctl.runtime.kernels.hopper_prefill.rows import load_queries, product_layout, store_outputs
+from llmctl.runtime.kernels.hopper_prefill.softmax import by_row, by_row_unless_ones, no_keys_yet, softmax
 from llmctl.runtime.kernels.hopper_prefill.tasks import ROWS, first_key, task, tiles_of
 
-LIFT = gl.constexpr(14)
-"""Weights are 2 to this power times too large, so that small ones survive their rounding to float16."""
+
+@gluon.constexpr_function
+def _score_layout(keys, split):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, keys, 32 if split else 16])
 
 
 @gluon.jit
-def _start_scores(queries, k, HALF: gl.constexpr, C):
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.KEYS, 32 if C.SPLIT else 16])
+def _terms(queries, HALF: gl.constexpr, C):
+    """The vectors that add up to the queries. Those in registers spare shared memory a read for each tile."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, _score_layout(C.KEYS, C.SPLIT), 4 if C.SPLIT else 2)
+    terms = ()
+    for index in gl.static_range(2 if C.SPLIT else 1):
+        term = queries.index(2 * index + HALF)
+        terms += (term.load(layout) if index < C.HELD else term,)  # type: ignore[assignment]
+    return terms
+
+
+@gluon.jit
+def _start_scores(terms, k, C):
+    layout: gl.constexpr = _score_layout(C.KEYS, C.SPLIT)
     scores, k = gl.zeros([ROWS, C.KEYS], gl.float32, layout), k.permute((1, 0))
     if C.SPLIT:  # The small part comes first, since FP8 products are summed with few bits.
-        scores = warpgroup_mma(queries.index(2 + HALF), k, scores, use_acc=False, is_async=True)
-    return warpgroup_mma(queries.index(HALF), k, scores, use_acc=C.SPLIT, is_async=True)
-
-
-@gluon.jit
-def _softmax(scores, scale, peak, total, start, position, count, HALF: gl.constexpr, C):
-    """As `online_softmax`, for the tile whose first key is `start`. Most tiles need no mask."""
-    scores = gl.convert_layout(scores, product_layout(C.KEYS), assert_trivial=True)
-    masked = start + C.KEYS > position + 1
-    if C.WINDOW:
-        masked |= start < position + count - C.WINDOW
-    if masked:
-        rows, keys = indices(HALF, C.KEYS, product_layout(C.KEYS))
-        own = position - start + rows // C.GROUP
-        visible = keys <= own
-        if C.SINKS:
-            visible &= (keys > own - C.WINDOW) | (keys < C.SINKS - start)
-        elif C.WINDOW:
-            visible &= keys > own - C.WINDOW
-        scores = gl.where(visible, scores, float("-inf"))
-    new_peak = gl.maximum(peak, gl.max(scores, axis=1) * scale - LIFT)
-    weights = gl.exp2(scores * scale[:, None] - new_peak[:, None])
-    decay = gl.exp2(peak - new_peak)
-    return weights, decay, new_peak, total * decay + gl.sum(weights, axis=1)
-
-
-@gluon.jit
-def _no_keys_yet(sink_logits, kv_head, HALF: gl.constexpr, C):
-    """The peak and the total that a softmax starts with."""
-    layout: gl.constexpr = gl.SliceLayout(1, product_layout(C.KEYS))
-    peak, total = gl.full([ROWS], -1e30, gl.float32, layout), gl.zeros([ROWS], gl.float32, layout)
-    if C.LEARNED_SINKS:
-        heads = kv_head * C.GROUP + (HALF * ROWS + gl.arange(0, ROWS, layout)) % C.GROUP
-        peak, total = gl.load(sink_logits + heads) * 1.4426950408889634 - LIFT, total + 2**LIFT
-    return peak, total
-
-
-@gluon.jit
-def _by_row(acc, factors, C):
-    return acc * gl.convert_layout(factors, gl.SliceLayout(1, product_layout(C.DIMS)))[:, None]
+        scores = warpgroup_mma(terms[1], k, scores, use_acc=False, is_async=True)
+    return warpgroup_mma(terms[0], k, scores, use_acc=C.SPLIT, is_async=True)
 
 
 @gluon.jit
@@ -77,31 +53,31 @@ def _attend(step, ring, queries, turns, source, out, scales, sink_logits, HALF: 
     while count > 0:
         tiles, gap = tiles_of(position, count, C)
         following = task(step, turn + 1, C)
-        peak, total = _no_keys_yet(sink_logits, kv_head, HALF, C)
+        peak, total = no_keys_yet(sink_logits, kv_head, HALF, C)
         scale = load_queries(queries, source, first, count, position, kv_head, HALF, C) * score_scale
+        terms = _terms(queries, HALF, C)
         acc = gl.zeros([ROWS, C.DIMS], gl.float32, product_layout(C.DIMS))
 
         _await_stage(filled, used, C)
-        scores = warpgroup_mma_wait(0, deps=[_start_scores(queries, keys.index(used % C.STAGES), HALF, C)])
+        scores = warpgroup_mma_wait(0, deps=[_start_scores(terms, keys.index(used % C.STAGES), C)])
         mbarrier.arrive(emptied.index(used % C.STAGES))
         start = first_key(0, gap, C)
-        weights, decay, peak, total = _softmax(scores, scale, peak, total, start, position, count, HALF, C)
+        weights, decay, peak, total = softmax(scores, scale, peak, total, start, position, count, HALF, C)
         p = gl.convert_layout(weights.to(values.dtype), operand)
         used += 1
         _await_stage(filled, used, C)
         for tile in range(1, tiles):
             stage, start = used % C.STAGES, first_key(tile, gap, C)
+            acc = by_row_unless_ones(acc, decay, C) if C.LAZY else by_row(acc, decay, C)
             if C.PINGPONG:  # The halves take turns at the tensor cores.
                 mbarrier.wait(turns.index(HALF), (beat + 1 - HALF) & 1)
                 beat += 1
-            scoring = _start_scores(queries, keys.index(stage), HALF, C)
-            summing = warpgroup_mma(p, values.index(stage), _by_row(acc, decay, C), is_async=True)
+            scoring = _start_scores(terms, keys.index(stage), C)
+            summing = warpgroup_mma(p, values.index(stage), acc, is_async=True)
             if C.PINGPONG:
                 mbarrier.arrive(turns.index(1 - HALF))
             scores = warpgroup_mma_wait(1, deps=[scoring])
-            weights, decay, peak, total = _softmax(
-                scores, scale, peak, total, start, position, count, HALF, C
-            )
+            weights, decay, peak, total = softmax(scores, scale, peak, total, start, position, count, HALF, C)
             # These two waits keep the compilers from moving the softmax behind the wait for the sums.
             weights, total = warpgroup_mma_wait(1, deps=[weights, total])
             used += 1
@@ -109,11 +85,13 @@ def _attend(step, ring, queries, turns, source, out, scales, sink_logits, HALF: 
             acc = warpgroup_mma_wait(0, deps=[summing])
             mbarrier.arrive(emptied.index(stage))
             p = gl.convert_layout(weights.to(values.dtype), operand)
-        summing = warpgroup_mma(p, values.index(used % C.STAGES), _by_row(acc, decay, C), is_async=True)
+        summing = warpgroup_mma(p, values.index(used % C.STAGES), by_row(acc, decay, C), is_async=True)
         acc = warpgroup_mma_wait(0, deps=[summing])
         mbarrier.arrive(emptied.index(used % C.STAGES))
 
-        result = _by_row(acc, out_scale / total, C)
+        if C.LAZY:
+            total = gl.sum(total, axis=1)
+        result = by_row(acc, out_scale / total, C)
         store_outputs(out, result, source[0], gate_gain, first, count, kv_head, HALF, C)
         used, turn = used + 1, turn + 1
         first, count, position, _table, kv_head = following

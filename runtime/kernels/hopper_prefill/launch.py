@@ -36,6 +36,6 @@ def _constants(
         QUERY=op.query_width, ROTATED=rotated, NORMED=bool(op.qk_norm_eps),
         LEARNED_SINKS=bool(op.learned_sinks), WINDOW=window, SINKS=sinks if window else 0, PAGE=page,
         PIECE=min(page, tiles.keys), KEYS=tiles.keys, STAGES=tiles.stages, REGISTERS=tiles.registers,
-        PINGPONG=tiles.pingpong, SPLIT=tiles.split_queries,
+        PINGPONG=tiles.pingpong, SPLIT=tiles.split_queries, HELD=tiles.held, LAZY=tiles.lazy,
     )  # fmt: skip
     return Constants(*map(constexpr, values))

@@ -9,6 +9,8 @@ from llmctl.runtime.kernels.common import tiles_out_of_sight
 
 ROWS = gl.constexpr(64)
 """Of one warpgroup. A row is one query head of one token."""
+LIFT = gl.constexpr(14)
+"""Weights are 2 to this power times too large, so that small ones survive their rounding to float16."""
 
 
 class Constants(NamedTuple):
@@ -32,6 +34,8 @@ class Constants(NamedTuple):
     REGISTERS: gl.constexpr
     PINGPONG: gl.constexpr
     SPLIT: gl.constexpr
+    HELD: gl.constexpr
+    LAZY: gl.constexpr
 
 
 @gluon.jit

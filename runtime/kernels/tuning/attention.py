@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from llmctl.runtime.kernels.attention_args import AttentionParams, AttentionState
 from llmctl.runtime.kernels.common import has_tensor_cores, is_hopper, multiprocessors
 from llmctl.runtime.weights.fp8 import FP8
 
@@ -18,6 +19,17 @@ class DecodeTiles(NamedTuple):
     stages: int
     """Looking blocks up takes every other stage, so 5 stages are two buffers."""
     splits: int = 1
+
+
+class FusedTiles(NamedTuple):
+    """For the kernel of `hopper_decode/`."""
+
+    warps: int
+    resident: int
+    """Programs on each multiprocessor."""
+    registers: int
+    batch: int
+    """The most sequences, a power of two."""
 
 
 class PrefillTiles(NamedTuple):
@@ -45,12 +57,20 @@ class HopperTiles(NamedTuple):
     """Whether the two warpgroups that attend take turns at the tensor cores."""
     split_queries: bool = False
     """Whether FP8 keys stay as they are, and meet each query as the sum of two FP8 vectors."""
+    held: int = 0
+    """How many of a query's vectors stay in registers."""
+    lazy: bool = False
+    """Whether sums are rescaled only when a peak has grown much, and threads add up their totals last."""
 
 
+FUSED_DECODE = FusedTiles(8, 1, 192, 32), FusedTiles(4, 3, 168, 128), FusedTiles(2, 6, 168, 128)
+"""The first that has a program for each sequence's KV heads is chosen. One of 8 warps fits beside a GEMM."""
 HOPPER_PREFILL = {
     (64, 1): HopperTiles(128, 4, 200),
-    (128, 1): HopperTiles(128, 3, 208, split_queries=True),
+    (128, 1): HopperTiles(128, 3, 224, split_queries=True, held=2, lazy=True),
     (256, 1): HopperTiles(64, 2, 208, pingpong=False),
+    (64, 2): HopperTiles(128, 4, 208),
+    (128, 2): HopperTiles(128, 2, 224, held=1),
 }
 """By the size of a head and the bytes of a cached value. The rest get the kernel that every GPU has."""
 
@@ -68,6 +88,21 @@ def decode_tiles(cache: torch.Tensor, dtype: torch.dtype, programs: int, window:
     elif splits == 1 and head_dim == 64 and cache.dtype == FP8:
         return DecodeTiles(64, 2, 5)
     return DecodeTiles(64, 4, 5, splits) if head_dim <= 256 else DecodeTiles(32, 8, 5, splits)
+
+
+def fused_tiles(op: AttentionParams, qkv: torch.Tensor, step: AttentionState) -> FusedTiles | None:
+    """None leaves the step to the kernels that every GPU has."""
+    count, window = len(step.decodes), int(step.window[0])
+    if not (is_hopper(qkv.device) and 0 < count == len(qkv) <= FUSED_DECODE[-1].batch):
+        return None
+    if qkv.dtype == torch.float32 or op.k_as_v or op.v_norm or op.num_heads > 8 * op.num_kv_heads:
+        return None
+    if op.head_dim not in (64, 128) or step.rope.shape[1] not in (32, 64, 128):
+        return None
+    for tiles in FUSED_DECODE[:-1]:
+        if count <= min(tiles.batch, tiles.resident * multiprocessors(qkv.device) // op.num_kv_heads):
+            return tiles
+    return None if 0 < window <= SHORT_WINDOW else FUSED_DECODE[-1]
 
 
 def hopper_tiles(cache: torch.Tensor, rotated: int, window: int) -> HopperTiles | None:

@@ -14,7 +14,7 @@ from llmctl.runtime.kernels.hopper_prefill import launch
 from llmctl.runtime.kernels.tuning import attention as tuning
 from llmctl.runtime.plugins.paged_attention import PagedAttention
 from llmctl.runtime.weights.fp8 import FP8
-from tests.gluon_stand_in import Kernel
+from tests.gluon_stand_in import STAND_INS, Kernel
 from tests.interpreter import mend_interpreter
 from tests.kernel_cases import attention_errors
 
@@ -37,7 +37,7 @@ def test_ragged_chunks_beside_a_decode_and_padding(op, options, monkeypatch):
     torch.manual_seed(0)
     mend_interpreter(monkeypatch)
     monkeypatch.setattr(tuning, "is_hopper", lambda device: True)
-    monkeypatch.setitem(tuning.HOPPER_PREFILL, (128, 2), tuning.HopperTiles(128, 2, 208))
+    monkeypatch.setitem(STAND_INS, "by_row_unless_ones", lambda sums, factors, _: sums * factors[:, None])
     monkeypatch.setattr(launch, "hopper_prefill_kernel", Kernel(launch.hopper_prefill_kernel))
     monkeypatch.setattr("llmctl.runtime.kernels.attention.prefill_attention_kernel", None)
     group, cpu = op.num_heads // op.num_kv_heads, torch.device("cpu")
@@ -53,7 +53,7 @@ def test_it_compiles_and_fits():
     script = """
 from tools import other_gpus
 found = list(other_gpus.variants(90, ["auto"], once=True))
-assert "hopper_prefill_kernel" in {it.kernel for it in found}
+assert {"hopper_prefill_kernel", "hopper_decode_attention_kernel"} <= {it.kernel for it in found}
 assert not (faults := [it for it in found if it.error or it.shared > 232_448]), faults
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], env=environment, check=True)
