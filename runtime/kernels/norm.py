@@ -45,8 +45,9 @@ def add_norm(
     out = new_rows(residual, width, FP8 if scale else residual.dtype)
     block = triton.next_power_of_2(width)
     shares = len(x) if x is not None and x.dim() == 3 else 1
+    warps = min(16, max(1, block // (256 if shares == 2 else 512)))
     add_norm_kernel[(rows,)](
         out, x, residual, weight, eps, 1 / (scale or 1), None if sum_gain == 1 else sum_gain, width, block,
-        shares, num_warps=min(16, max(1, block // 512)), **chained(out.device),
+        shares, num_warps=warps, **chained(out.device),
     )  # fmt: skip
     return out, residual
