@@ -85,7 +85,7 @@ def elementwise(function):
 LAYOUTS = "BlockedLayout", "SliceLayout", "DotOperandLayout", "NVMMADistributedLayout", "SwizzledSharedLayout"
 TYPES = "float16", "bfloat16", "float32", "int16", "int32", "int64"
 LANGUAGE = SimpleNamespace(
-    **dict.fromkeys((*LAYOUTS, "DistributedLinearLayout", "debug_barrier"), nothing),
+    **dict.fromkeys((*LAYOUTS, "DistributedLinearLayout", "debug_barrier", "static_assert"), nothing),
     **{name: elementwise(getattr(torch, name)) for name in ("where", "minimum", "maximum")},
     **{name: getattr(torch, name) for name in (*TYPES, "abs", "exp2", "rsqrt", "sigmoid", "clamp", "sum")},
     **dict.fromkeys(("convert_layout", "pointer_type", "multiple_of", "max_contiguous"), first),

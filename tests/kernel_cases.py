@@ -25,12 +25,14 @@ def random_tensor(shape, dtype, device, std=1.0):
     return narrow(values, 1.0 if dtype == FP8 else None, dtype)
 
 
-def int4_case(width, inputs, group_size, dtype, device, *, shuffled=False, smoothed=False, biased=False):
+def int4_case(
+    width, inputs, group_size, dtype, device, *, shuffled=False, smoothed=False, biased=False, symmetric=False
+):
     """Random packed weights, and the float32 matrix that they stand for, computed without the packing."""
     codes = torch.randint(16, (width, inputs), dtype=torch.uint8, device=device)
     shape = (cdiv(inputs, group_size), width)
     scales = ((torch.rand(shape, device=device) + 0.5) / (6 * inputs**0.5)).to(dtype)
-    zeros = torch.randint(16, shape, device=device)
+    zeros = torch.randint(*((8, 9) if symmetric else (16,)), shape, device=device)
     group_of = (torch.randperm if shuffled else torch.arange)(inputs, device=device) // group_size
     smoothing = (torch.rand(inputs, device=device) + 0.5).to(dtype) if smoothed else None
     bias = torch.randn(width, device=device).to(dtype) if biased else None

@@ -2,19 +2,18 @@
 
 import pytest
 
-from llmctl.runtime.kernels.tuning.streaming import INT4_STREAM_TIERS, STREAM_TIERS
+from llmctl.runtime.kernels.tuning.streaming import STREAM_TIERS
 from llmctl.runtime.weights.fp8 import FP8
 from llmctl.runtime.weights.fp8_linear import Fp8Linear
 from llmctl.runtime.weights.linear import Linear
-from tests.kernel_cases import int4_case, random_tensor
+from tests.kernel_cases import random_tensor
 
-TIERS = {"fp8": STREAM_TIERS, "16 bits": STREAM_TIERS, "int4": INT4_STREAM_TIERS}
 each_setting = pytest.mark.parametrize(
     ("kind", "count", "role"),
     [
         (kind, rows - (kind != "fp8"), role)
-        for kind, tiers in TIERS.items()
-        for rows, tier in tiers.items()
+        for kind in ("fp8", "16 bits")
+        for rows, tier in STREAM_TIERS.items()
         for role, tiles in enumerate(tier)
         if tiles
     ],
@@ -23,8 +22,6 @@ each_setting = pytest.mark.parametrize(
 
 
 def weights_of(kind, width, depth, dtype, device):
-    if kind == "int4":
-        return int4_case(width, depth, 128, dtype, device, biased=True)[0]
     bias = random_tensor((width,), dtype, device)
     if kind == "fp8":
         weight = random_tensor((width, depth), FP8, device, 16)

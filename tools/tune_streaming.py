@@ -1,9 +1,9 @@
-"""Check and time the streaming GEMM against the other kernels, for runtime/kernels/tuning/streaming.py.
+"""Check and time Hopper's GEMMs for few rows, for `STREAM_TIERS` and `HOPPER_INT4_TIERS` in kernels/tuning/.
 
     python -m tools.tune_streaming [fp8 qwen bf16 int4]
 
-Its kernels overlap, so a trial is a decode step of a few whole layers, in microseconds a layer. `off` is
-without the streaming GEMM, and errors are distances from its logits. `table` is the tier as it stands, and
+Kernels overlap, so a trial is a decode step of a few whole layers, in microseconds a layer. `off` leaves the
+GEMMs to the other kernels, and errors are distances from its logits. `table` is the tier as it stands, and
 the other lines change one thing in it.
 """
 
@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +23,8 @@ from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.executor.batch import Inputs, bare_step
 from llmctl.runtime.executor.cache_tensors import CacheTensors
 from llmctl.runtime.executor.probes import probe_setup
-from llmctl.runtime.kernels.tuning.streaming import INT4_STREAM_TIERS, STREAM_TIERS, StreamTiles, Tier
+from llmctl.runtime.kernels.tuning.int4 import HOPPER_INT4_TIERS, HopperInt4Tiles
+from llmctl.runtime.kernels.tuning.streaming import STREAM_TIERS, StreamTiles
 from llmctl.runtime.models.constants import constant_state
 from llmctl.runtime.models.setup import Setup
 from tests.kernel_cases import relative_error
@@ -37,10 +39,23 @@ MODELS = {
     "int4": (LLAMA_8B, {"quant_algo": "W4A16_AWQ", "group_size": 128}),
 }
 LAYERS, CONTEXT, LONG_CONTEXT = 4, 192, 1100
-LIMITS = Limits(max_batch_size=64, max_num_tokens=2048, max_seq_len=2048, tokens_per_block=64)
-TABLES = dict(STREAM_TIERS), dict(INT4_STREAM_TIERS)
-"""As they stand, since trials write to the real ones."""
-OFF = (None, None, None)
+LIMITS = Limits(max_batch_size=256, max_num_tokens=2048, max_seq_len=2048, tokens_per_block=64)
+Tiles = StreamTiles | HopperInt4Tiles
+Tier = tuple[Tiles | None, ...]
+
+
+class Table(NamedTuple):
+    tiers: dict[int, Any]
+    original: dict[int, Any]
+    """As it stands, since trials write to `tiers`."""
+    roles: tuple[str, ...]
+
+    def tier_of(self, rows: int) -> int:
+        return min(most for most in self.tiers if rows <= most)
+
+
+TABLES = dict.fromkeys(MODELS, Table(STREAM_TIERS, dict(STREAM_TIERS), ("narrow", "wide", "gated")))
+TABLES["int4"] = Table(HOPPER_INT4_TIERS, dict(HOPPER_INT4_TIERS), ("ordinary", "deep", "wide", "gated"))
 
 
 @cache
@@ -66,18 +81,14 @@ def decode_state(setup: Setup, rows: int) -> dict[str, torch.Tensor]:
 
 
 def set_tier(name: str, rows: int, tier: Tier) -> None:
-    (INT4_STREAM_TIERS if name == "int4" else STREAM_TIERS)[tier_of(name, rows)] = tier
-
-
-def tier_of(name: str, rows: int) -> int:
-    return min(most for most in TABLES[name == "int4"] if rows <= most)
+    TABLES[name].tiers[TABLES[name].tier_of(rows)] = tier
 
 
 @cache
 def step_of(name: str, layers: int, rows: int) -> tuple[partial[torch.Tensor], torch.Tensor]:
     setup, backend = model(name, layers)
     run = partial(backend.forward, decode_state(setup, rows))
-    set_tier(name, rows, OFF)
+    set_tier(name, rows, (None,) * len(TABLES[name].roles))
     return run, run()
 
 
@@ -87,20 +98,23 @@ def step_trial(name: str, layers: int, rows: int, tier: Tier) -> Trial:
     return Trial(run, model(name, layers)[1].weight_bytes / layers, relative_error(run(), expected), layers)
 
 
-def changes(tiles: StreamTiles) -> Iterator[dict[str, int]]:
-    yield from ({"release": steps} for steps in (0, 4, 8, 1000) if steps != tiles.release)
+def changes(tiles: Tiles) -> Iterator[dict[str, Any]]:
+    yield from ({"release": steps} for steps in (-1, 0, 4, 8, 1000) if steps != tiles.release)
     yield from ({"stages": stages} for stages in (tiles.stages - 1, tiles.stages + 1))
-    yield {"step": 2 * tiles.step, "stages": max(2, tiles.stages // 2)}
     yield {"resident": 2, "stages": max(2, tiles.stages // 2)}
+    if isinstance(tiles, StreamTiles):
+        yield {"step": 2 * tiles.step, "stages": max(2, tiles.stages // 2)}
+    elif tiles.input_stages:
+        yield from ({"input_stages": stages} for stages in (tiles.input_stages - 1, tiles.input_stages + 1))
     if tiles.slices > 1 or tiles.splits > 1:
         yield {"splits": 1 if tiles.splits > 1 else 2, "resident": 2}
 
 
 def steps(name: str, counts: tuple[int, ...], quick: bool) -> Candidates:
     for rows in counts:
-        tier = TABLES[name == "int4"][tier_of(name, rows)]
-        settings: dict[str, Tier] = {"off": OFF, "table": tier}
-        for at, (role, tiles) in enumerate(zip(("narrow", "wide", "gated"), tier, strict=True)):
+        tier = TABLES[name].original[TABLES[name].tier_of(rows)]
+        settings: dict[str, Tier] = {"off": (None,) * len(tier), "table": tier}
+        for at, (role, tiles) in enumerate(zip(TABLES[name].roles, tier, strict=True)):
             if tiles:
                 for change in changes(tiles):
                     settings[f"{role} {change}"] = (*tier[:at], tiles._replace(**change), *tier[at + 1 :])
@@ -111,7 +125,7 @@ def steps(name: str, counts: tuple[int, ...], quick: bool) -> Candidates:
 fp8 = partial(steps, "fp8", (1, 8, 16, 32, 64))
 qwen = partial(steps, "qwen", (1,))
 bf16 = partial(steps, "bf16", (1, 32))
-int4 = partial(steps, "int4", (1, 8, 16, 32, 64))
+int4 = partial(steps, "int4", (1, 8, 16, 32, 64, 128, 256))
 
 if __name__ == "__main__":
     main("tools.tune_streaming", list(MODELS))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from llmctl.runtime.executor.batch import bare_step
+from llmctl.runtime.kernels.tuning.int4 import HOPPER_INT4_TIERS
 from llmctl.runtime.kernels.tuning.linear import LINEAR_TIERS
 from llmctl.runtime.kernels.tuning.lora import ADAPTED_TIERS
 from llmctl.runtime.kernels.tuning.streaming import STREAM_TIERS
@@ -20,8 +21,9 @@ def rehearsals(
 ) -> Iterator[tuple[Step, SamplePlan]]:
     """A step for each tier of the kernels' settings, and for each kind of draft."""
     limits, drafts = setup.limits, setup.options.speculative_config
+    int4_tiers = HOPPER_INT4_TIERS if "int4" in setup.checkpoint.algo else {}
     for kind in dict.fromkeys((adapted, False)):
-        tiers = 1, *STREAM_TIERS, *LINEAR_TIERS, *(ADAPTED_TIERS if kind else ())
+        tiers = 1, *STREAM_TIERS, *LINEAR_TIERS, *int4_tiers, *(ADAPTED_TIERS if kind else ())
         for tokens in sorted({min(rows, limits.max_num_tokens) for rows in tiers}, reverse=True):
             step = step_of(setup, tokens, adapted=kind)
             yield step, rehearsal(step, setup.checkpoint.config.vocab_size) if edits else SamplePlan()

@@ -9,7 +9,6 @@ from llmctl.runtime.kernels.common import multiprocessors, new_rows, room_of
 from llmctl.runtime.kernels.epilogue import Epilogue
 from llmctl.runtime.kernels.streaming_gemm import streaming_gemm_kernel
 from llmctl.runtime.kernels.tuning.streaming import BAND, StreamTiles
-from llmctl.runtime.weights.spans import SPAN
 
 
 def streaming_gemm(
@@ -20,15 +19,11 @@ def streaming_gemm(
     tiles: StreamTiles,
     epilogue: Epilogue | None = None,
     gelu: bool = False,
-    groups: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """As `linear.linear`, except that a split depth gives the result in shares, for `shares.summed`.
-
-    With `groups`, which has one for each span, the weights are INT4.
-    """
+    """As `linear.linear`, except that a split depth gives the result in shares, for `shares.summed`."""
     (count, inputs), halves, slices = x.shape, len(scales), tiles.slices
     width, outputs = len(weight) // halves, tiles.columns // halves
-    depth, stored, step = inputs // slices, weight.shape[1], tiles.step // x.itemsize
+    depth, step = inputs // slices, tiles.step // x.itemsize
     across, places = cdiv(width, outputs), multiprocessors(x.device) * tiles.resident
     share = cdiv(depth, max(1, min(tiles.splits, places // across)) * step) * step
     if (splits := cdiv(depth, share)) > 1:
@@ -37,16 +32,12 @@ def streaming_gemm(
         out = new_rows(x, width, dtype)
     shape = [width // BAND, 2, BAND] if halves == 2 else [1, slices, width]
     block = [outputs // BAND, 2, BAND] if halves == 2 else [1, slices, outputs]
-    strides = [BAND * stored, width * stored if halves == 2 else stored // slices, stored, 1]
-    weights = _swizzled(weight, [*shape, stored // slices], strides, [*block, step * stored // inputs])
-    rows, scaling = min(room_of(x), tiles.rows), None
+    strides = [BAND * inputs, width * inputs if halves == 2 else depth, inputs, 1]
+    weights = _swizzled(weight, [*shape, depth], strides, [*block, step])
+    rows = min(room_of(x), tiles.rows)
     source = _swizzled(x, [slices, rows, depth], [depth, inputs, 1], [slices, tiles.rows, step])
-    if groups is not None:
-        spans, words, layout = depth // SPAN, groups.view(torch.int32), NVMMASharedLayout(0, 32, 4)
-        strides = [len(weight), BAND, width if halves == 2 else spans * width, 1]
-        scaling = TensorDescriptor(words, [spans, *shape], strides, [step // SPAN, *block], layout)
     streaming_gemm_kernel[(cdiv(across, cdiv(across, places)), splits)](
-        out, source, weights, scaling, *(epilogue or Epilogue()), count, scales[0], scales[-1],
+        out, source, weights, *(epilogue or Epilogue()), count, scales[0], scales[-1],
         width, depth, share, tiles.release, halves == 2, gelu, tiles.stages,
         num_warps=tiles.warps, launch_pdl=True,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Hopper's GEMM for few rows, whose time goes into reading the weights: FP8, 16-bit or INT4.
+"""Hopper's GEMM for few rows, whose time goes into reading the weights: FP8 or 16-bit.
 
 It is written in Gluon, since Triton's own pipelining can't start the weights' loads before the input exists.
 A program keeps a ring of steps on their way into shared memory, and fills it while the kernel before runs.
@@ -14,7 +14,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import narrow
 from llmctl.runtime.kernels.epilogue import finish
-from llmctl.runtime.kernels.widening import INT4_BFLOAT16, INT4_FLOAT16
 
 
 @gluon.jit
@@ -23,45 +22,19 @@ def _ring(source, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def _fetch_weights(x, weight, groups, w_ring, g_ring, full, slot, column, at, wanted):
+def _fetch_weights(x, weight, w_ring, full, slot, column, at, wanted):
     """The slot's barrier then also expects the step's input."""
     arrived, band, lane = full.index(slot), 0, column
     if weight.block_type.shape[0] > 1:
         band, lane = column // weight.block_type.shape[2], 0
-    BYTES: gl.constexpr = weight.block_type.nbytes + x.block_type.nbytes
-    if groups is None:
-        mbarrier.expect(arrived, BYTES, wanted)
-        tma.async_copy_global_to_shared(weight, [band, 0, lane, at], arrived, w_ring.index(slot), wanted)
-    else:
-        mbarrier.expect(arrived, BYTES + groups.block_type.nbytes, wanted)
-        tma.async_copy_global_to_shared(weight, [band, 0, lane, at // 4], arrived, w_ring.index(slot), wanted)
-        tma.async_copy_global_to_shared(
-            groups, [at // 128, band, 0, lane], arrived, g_ring.index(slot), wanted
-        )
+    mbarrier.expect(arrived, weight.block_type.nbytes + x.block_type.nbytes, wanted)
+    tma.async_copy_global_to_shared(weight, [band, 0, lane, at], arrived, w_ring.index(slot), wanted)
 
 
 @gluon.jit
 def _next_step(column, at, first, last, STEP: gl.constexpr, OUTPUTS: gl.constexpr):
     ended = at + STEP >= last
     return gl.where(ended, column + gl.num_programs(0) * OUTPUTS, column), gl.where(ended, first, at + STEP)
-
-
-@gluon.jit
-def _add_packed(acc, words, groups, inputs, SUMS: gl.constexpr):
-    """Tensor cores take each run from registers, and multiply it while the next is widened."""
-    M: gl.constexpr = groups.shape[1] * groups.shape[2] * groups.shape[3]
-    SPANS: gl.constexpr = groups.shape[0]
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
-    CODE: gl.constexpr = INT4_BFLOAT16 if inputs.dtype == gl.bfloat16 else INT4_FLOAT16
-    for span in gl.static_range(SPANS):
-        codes = words.reshape([M, SPANS * 32]).slice(span * 32, 32, 1).load(LEFT)
-        group = groups.reshape([SPANS * M]).slice(span * M, M).load(gl.SliceLayout(1, LEFT))
-        for run in gl.static_range(4):
-            operands = [codes, group[:, None], gl.full([M, 32], 4 * run, gl.int32, LEFT)]
-            w = gl.inline_asm_elementwise(CODE, "=r,r,r,r,r,r", operands, inputs.dtype, True, 2)
-            right = inputs.slice(span * 128 + run * 32, 32, 1).permute([1, 0])
-            acc = hopper.warpgroup_mma(w, right, acc, is_async=True)
-    return acc
 
 
 @gluon.jit
@@ -82,7 +55,7 @@ def _places(lanes, tile, width, weight):
 
 @gluon.jit(do_not_specialize=["count", "share", "release"])
 def streaming_gemm_kernel(
-    out, x, weight, groups, row_scales, column_scales, bias, bias_gain, count, scale, up_scale,
+    out, x, weight, row_scales, column_scales, bias, bias_gain, count, scale, up_scale,
     width, depth, share, release,
     GATED: gl.constexpr, GELU: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
@@ -93,7 +66,7 @@ def streaming_gemm_kernel(
     the products of matching slices lie on the result's diagonal. The gate and its partner alternate in bands
     of 8 rows, which leaves each pair of sums with one thread.
 
-    `x`, `weight` and `groups` are tensor descriptors. `depth` is a slice's, of which a program has a `share`.
+    `x` and `weight` are tensor descriptors. `depth` is a slice's, of which a program has a `share`.
     """
     PARTS: gl.constexpr = weight.block_type.shape[1]
     BAND: gl.constexpr = weight.block_type.shape[2]
@@ -107,7 +80,6 @@ def streaming_gemm_kernel(
         [3, 0], [gl.num_warps(), 1], [16, N, 256 // x.dtype.primitive_bitwidth]
     )
     w_ring, x_ring = _ring(weight, STAGES), _ring(x, STAGES)
-    g_ring = w_ring if groups is None else _ring(groups, STAGES)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for each in gl.static_range(STAGES):
         mbarrier.init(full.index(each), 1)
@@ -119,7 +91,7 @@ def streaming_gemm_kernel(
 
     column, at = start, first
     for early in range(STAGES):
-        _fetch_weights(x, weight, groups, w_ring, g_ring, full, early, column, at, column < width)
+        _fetch_weights(x, weight, w_ring, full, early, column, at, column < width)
         column, at = _next_step(column, at, first, last, STEP, OUTPUTS)
     gdc_wait()
     column, at = start, first
@@ -136,14 +108,11 @@ def streaming_gemm_kernel(
                 gdc_launch_dependents()
             mbarrier.wait(full.index(slot), phase)
             inputs = x_ring.index(slot).reshape([N, STEP])
-            if groups is None:
-                weights = w_ring.index(slot).reshape([M, STEP])
-                acc = hopper.warpgroup_mma(weights, inputs.permute([1, 0]), acc, is_async=True)
-            else:
-                acc = _add_packed(acc, w_ring.index(slot), g_ring.index(slot), inputs, SUMS)
+            weights = w_ring.index(slot).reshape([M, STEP])
+            acc = hopper.warpgroup_mma(weights, inputs.permute([1, 0]), acc, is_async=True)
             acc, wanted = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, [acc])), column < width
             tl.debug_barrier()
-            _fetch_weights(x, weight, groups, w_ring, g_ring, full, slot, column, at, wanted)
+            _fetch_weights(x, weight, w_ring, full, slot, column, at, wanted)
             tma.async_copy_global_to_shared(x, [0, 0, at], full.index(slot), x_ring.index(slot), wanted)
             if wanted:
                 column, at = _next_step(column, at, first, last, STEP, OUTPUTS)

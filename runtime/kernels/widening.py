@@ -3,6 +3,7 @@
 Triton's interpreter can't run PTX, so each form is also written in Triton.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -26,6 +27,31 @@ def _int4_ptx(kind: str, base: int, one: int) -> str:
         "lop3.b32 code, code, 0x000f000f, base, 0xea;",  # (code & mask) | base
         f"fma.rn.{kind} code, code, one, zero;",
         f"fma.rn.{kind} $0, code, scale, nothing;",
+    ]
+    return "{" + "\n".join(lines) + "}"
+
+
+def _symmetric_ptx() -> str:
+    """As `_int4_ptx`, for bfloat16 and zero points of 8. It gives the same weights over 2**16, sooner.
+
+    A code in either half of the low byte reads as itself times a tiny power of two, since subnormal numbers
+    and the first normal ones are evenly spaced. So one shift serves two runs, and one rounding multiply-add
+    makes the weight: 2.25 instructions a pair.
+    """
+    lines = [
+        ".reg .b32 scale, slope, offset, nothing, low, high, code;",
+        "mov.b32 nothing, 0x80008000;",
+        "and.b32 low, $4, 4;",
+        "and.b32 high, $4, 8;",
+        "prmt.b32 scale, $2, $3, 0x5410;",
+        "mad.lo.s32 slope, low, -0x00800080, 0x7a007a00;",  # 2**(117 - low)
+        "fma.rn.bf16x2 slope, scale, slope, nothing;",
+        "mov.b32 offset, 0xb900b900;",  # -8 / 2**16
+        "fma.rn.bf16x2 offset, scale, offset, nothing;",
+        "shl.b32 low, 0x000f000f, low;",
+        "shr.u32 code, $1, high;",
+        "and.b32 code, code, low;",
+        "fma.rn.bf16x2 $0, code, slope, offset;",
     ]
     return "{" + "\n".join(lines) + "}"
 
@@ -55,6 +81,13 @@ def _nvfp4_ptx(run: int) -> str:
 INT4_BFLOAT16 = tl.constexpr(_int4_ptx("bf16x2", 0x4300, 0x3F80))
 INT4_FLOAT16 = tl.constexpr(_int4_ptx("f16x2", 0x6400, 0x3C00))
 NVFP4_0, NVFP4_1, NVFP4_2, NVFP4_3 = (tl.constexpr(_nvfp4_ptx(run)) for run in range(4))
+
+
+def int4_widening(dtype: torch.dtype, symmetric: bool) -> tuple[str, float]:
+    """The quickest PTX for such weights, and by how much its results are too small."""
+    if dtype == torch.bfloat16 and symmetric:
+        return _symmetric_ptx(), 2.0**16
+    return (INT4_BFLOAT16 if dtype == torch.bfloat16 else INT4_FLOAT16).value, 1.0
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """4-bit weights in the one layout that every INT4 format is read into."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import torch
@@ -13,6 +13,7 @@ from llmctl.runtime.weights.onnx_ops import OnnxOps
 from llmctl.runtime.weights.spans import RUN, SPAN, to_codes, to_words
 
 LARGEST_ONNX_BLOCK = 128
+LARGEST_SYMMETRIC_SCALE = 1024
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,6 +33,8 @@ class Int4Linear(Linear):
     order: torch.Tensor | None = None
     """The input that each column multiplies, where that is not its own."""
     smoothing: torch.Tensor | None = None
+    symmetric: bool = False
+    """Every zero is 8 and no scale exceeds `LARGEST_SYMMETRIC_SCALE`, which makes widening quicker."""
 
     @classmethod
     def pack(
@@ -67,6 +70,7 @@ class Int4Linear(Linear):
             group_size=group_size,
             order=None if in_place else order.int(),
             inputs=len(inputs),
+            symmetric=bool(((zeros == 8) & (scales.abs() <= LARGEST_SYMMETRIC_SCALE)).all()),
         )
 
     @property
@@ -125,6 +129,9 @@ class Int4Linear(Linear):
             and _same(other.order, self.order)
             and _same(other.smoothing, self.smoothing)
         )
+
+    def stacked(self, parts: Sequence[Self]) -> Self:
+        return replace(super().stacked(parts), symmetric=all(part.symmetric for part in parts))
 
 
 def dequantize(codes: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:

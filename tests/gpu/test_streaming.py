@@ -75,10 +75,6 @@ def test_the_tiled_gated_gemm(kind, count, biased):
     assert relative_error(found, PlainOps(torch.float32).gated_linear(x, exact, None)) < 8e-3
 
 
-def test_int4_in_float16_with_gelu():
-    check(replace(weights_of("int4", 512, 1024, F16, GPU), gelu=True), 30, 1024, F16, gated=True)
-
-
 @pytest.mark.parametrize(
     ("quantization", "limit"),
     [({}, 0.02), ({"quant_algo": "FP8"}, 0.1), ({"quant_algo": "W4A16_AWQ", "group_size": 128}, 0.02)],

@@ -1,14 +1,12 @@
-"""INT4 and NVFP4 GEMMs on a GPU: our kernel, or cuBLAS on an unpacked copy where there are many rows."""
+"""INT4 and NVFP4 GEMMs on a GPU: our kernels, or cuBLAS on an unpacked copy where there are many rows."""
 
 import torch
 import torch.nn.functional as F
 
 from llmctl.runtime.kernels import int4
-from llmctl.runtime.kernels.epilogue import Epilogue
 from llmctl.runtime.kernels.gemms.base import GpuGemm
-from llmctl.runtime.kernels.streaming import streaming_gemm
-from llmctl.runtime.kernels.tuning.int4 import int4_tiles
-from llmctl.runtime.kernels.tuning.streaming import stream_tiles
+from llmctl.runtime.kernels.hopper_int4.launch import hopper_int4_gemm
+from llmctl.runtime.kernels.tuning.int4 import hopper_int4_tiles, int4_tiles
 from llmctl.runtime.weights.int4 import Int4Linear
 
 
@@ -26,11 +24,7 @@ class Int4Gemm(GpuGemm[int4.Packed]):
         return None if scale or self.dtype == torch.float32 else self._ours(x, gate_up, gated=True)
 
     def _ours(self, x: torch.Tensor, linear: int4.Packed, *, gated: bool) -> torch.Tensor | None:
-        if isinstance(linear, Int4Linear) and (stream := stream_tiles(x, linear, gated)):
-            x, scales = int4.arranged(x, linear), (1.0, 1.0) if gated else (1.0,)
-            epilogue = Epilogue(bias=linear.bias, bias_gain=None if linear.bias is None else 1.0)
-            return streaming_gemm(
-                x, linear.weight, scales, self.dtype, stream, epilogue, linear.gelu, linear.groups
-            )
+        if isinstance(linear, Int4Linear) and (hoppers := hopper_int4_tiles(x, linear, gated)):
+            return hopper_int4_gemm(x, linear, hoppers, gated)
         tiles = int4_tiles(len(x), linear, gated)
         return int4.linear(x, linear, tiles, gate=gated) if tiles else None

@@ -3,10 +3,15 @@
 import math
 from typing import NamedTuple
 
-from llmctl.runtime.kernels.common import is_hopper
+import torch
+
+from llmctl.runtime.kernels.common import is_hopper, multiprocessors
+from llmctl.runtime.kernels.tuning.streaming import is_aligned
 from llmctl.runtime.weights.int4 import Int4Linear
 from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
-from llmctl.runtime.weights.spans import RUN
+from llmctl.runtime.weights.spans import RUN, SPAN
+
+SLICE = 2 * SPAN
 
 
 class Int4Tiles(NamedTuple):
@@ -20,8 +25,8 @@ class Int4Tiles(NamedTuple):
     """The weights of so many inputs are fetched into the L2 cache before the input is ready."""
 
 
-# Up to so many rows: the tiles for an ordinary, a deep and a wide INT4 GEMM. Start-up's steps reach each
-# tier. Beyond the last, the weights are unpacked for cuBLAS.
+# Up to so many rows: the tiles for an ordinary, a deep and a wide GEMM of kernels/int4.py. Start-up's steps
+# reach each tier. Beyond the last, the weights are unpacked for cuBLAS.
 INT4_TIERS = {
     2: (Int4Tiles(2, 16, 4, 4, 4, 1024), Int4Tiles(2, 32, 16, 16, 3, 2048), Int4Tiles(2, 32, 4, 4, 3)),
     8: (Int4Tiles(8, 64, 4, 4, 3, 1024), Int4Tiles(8, 32, 16, 16, 3, 2048), Int4Tiles(8, 64, 4, 4, 3)),
@@ -47,3 +52,66 @@ def int4_tiles(count: int, linear: Int4Linear | Nvfp4Linear, gated: bool) -> Int
         return tiles
     slices = math.gcd(tiles.slices, linear.weight.shape[1] // RUN)  # Each takes whole spans.
     return tiles._replace(slices=slices, warps=slices)
+
+
+class HopperInt4Tiles(NamedTuple):
+    """With `input_stages` they are for the kernel of many rows, and without for that of few."""
+
+    rows: int
+    columns: int
+    teams: int
+    """Among how many the columns are shared out: two warpgroups with many rows, and warps with few."""
+    stages: int
+    input_stages: int = 0
+    slices: int = 1
+    """With few rows, so many warps of a team multiply a step's slices side by side."""
+    splits: int = 1
+    """The most programs that share a tile's depth."""
+    resident: int = 1
+    """Programs on each multiprocessor."""
+    registers: int = 128
+    """For each thread at the launch. What they leave lets the neighbouring kernels overlap."""
+    release: int = 0
+    """With few rows, a program lets the next kernel start so many steps before its end. With many, it does
+    once it has asked for all its input. With -1 it never does, so a norm's programs don't crowd together."""
+
+
+HopperTier = tuple[HopperInt4Tiles | None, ...]
+
+
+def _split_tier(rows: int) -> HopperTier:
+    split = HopperInt4Tiles(rows, 128, 2, 6, 6, splits=4, registers=120)
+    return (
+        split,
+        split._replace(release=-1),
+        split,
+        HopperInt4Tiles(rows, 128, 2, 3, 3, resident=2, registers=80),
+    )
+
+
+_SLICED = HopperInt4Tiles(8, 32, 1, 4, slices=8, release=2)
+_HALVED = HopperInt4Tiles(8, 64, 2, 4, slices=4, splits=2, release=2)
+_THIN = HopperInt4Tiles(8, 16, 1, 6, slices=4, resident=3, registers=80, release=2)
+_SQUARE = HopperInt4Tiles(128, 128, 2, 4, 4, registers=136)
+_SPLIT_SQUARE = _SQUARE._replace(splits=4, release=-1)
+_LARGE = HopperInt4Tiles(128, 256, 2, 2, 4, registers=168)
+# Up to so many rows: the tiles for an ordinary, a deep, a wide and a gated GEMM. None leaves it to cuBLAS.
+HOPPER_INT4_TIERS: dict[int, HopperTier] = {
+    2: (_SLICED, _SLICED, _THIN, _SLICED),
+    8: (_HALVED, _HALVED, _THIN, HopperInt4Tiles(8, 128, 2, 4, 8, resident=2, registers=80)),
+    **{rows: _split_tier(rows) for rows in (16, 32, 64)},
+    128: (_SPLIT_SQUARE, _SPLIT_SQUARE, _SPLIT_SQUARE, _SQUARE),
+    256: (_SPLIT_SQUARE, _SPLIT_SQUARE, _SPLIT_SQUARE, _LARGE),
+    2048: (_SQUARE, _SQUARE, _SQUARE, _LARGE),
+    2**31: (None, _LARGE, None, _LARGE),
+}
+
+
+def hopper_int4_tiles(x: torch.Tensor, linear: Int4Linear, gated: bool) -> HopperInt4Tiles | None:
+    """None where cuBLAS is faster, or these can't read the operands."""
+    is_regular = linear.group_size == SPAN and linear.depth % SLICE == 0 and linear.width % 16 == 0
+    if not (len(x) and is_regular and is_hopper(x.device) and all(map(is_aligned, (x, *linear.tensors)))):
+        return None
+    tier = next(tiles for rows, tiles in HOPPER_INT4_TIERS.items() if len(x) <= rows)
+    is_wide, is_deep = linear.width > 32 * multiprocessors(x.device), linear.depth > 2 * linear.width
+    return tier[3 if gated else 2 if is_wide else 1 if is_deep else 0]

@@ -42,11 +42,12 @@ def test_each_setting_for_each_model_and_type(target):
 
 
 @pytest.mark.heavy
-def test_the_streaming_gemms_settings_fit_hopper():
+def test_the_gluon_gemms_settings_fit_hopper():
     script = """
 from tools.other_gpus import variants
-found = [each for each in variants(90, ["auto"], once=False) if each.kernel == "streaming_gemm_kernel"]
-assert found and all(0 < each.shared <= 232_448 for each in found), found
+names = {"streaming_gemm_kernel", "few_rows_gemm_kernel", "many_rows_gemm_kernel"}
+found = [each for each in variants(90, ["auto"], once=False) if each.kernel in names]
+assert {each.kernel for each in found} == names and all(0 < each.shared <= 232_448 for each in found), found
 """
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, check=True)

@@ -12,7 +12,7 @@ from llmctl.runtime.kernels.tuning import streaming as tuning
 from tests.fp8_cases import each_kind, errors_of
 from tests.gluon_stand_in import Kernel
 from tests.interpreter import mend_interpreter
-from tests.kernel_cases import int4_case, relative_error
+from tests.kernel_cases import relative_error
 from tests.streaming_cases import each_setting, input_for, weights_of
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs the kernel itself")
@@ -55,9 +55,3 @@ def test_what_tma_cannot_read_is_left_to_other_kernels():
     assert not tuning.stream_tiles(x.view(-1)[1:65].view(1, 64), linear, False)
     assert not tuning.stream_tiles(x[:, :40].contiguous(), weights_of("16 bits", 64, 40, F16, CPU), False)
     assert not tuning.stream_tiles(x, weights_of("16 bits", 24, 64, F16, CPU), True)
-    assert not tuning.stream_tiles(x[:1].repeat(1, 8), int4_case(64, 512, 64, F16, CPU)[0], False)
-
-
-def test_start_up_meets_every_setting():
-    tiers = tuning.INT4_STREAM_TIERS
-    assert {min(most for most in tiers if rows <= most) for rows in (1, *tuning.STREAM_TIERS)} == set(tiers)
