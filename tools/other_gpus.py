@@ -46,13 +46,13 @@ def setting_of(kernel: JITFunction, arguments: dict[str, Any]) -> Any:
     return kernel, frozenset(types), *map(arguments.get, SETTINGS)
 
 
-def variants(capability: int, types: list[str], *, once: bool) -> Iterator[Variant]:
+def variants(capability: int, types: list[str], *, once: bool, gluon_only: bool = False) -> Iterator[Variant]:
     found: dict[Any, Variant] = {}
     run, name, seen = JITFunction.run, "", set[Any]()
 
     def only_compile(kernel: JITFunction, *arguments: Any, **options: Any) -> None:
         setting = setting_of(kernel, dict(zip(kernel.arg_names, arguments, strict=False)) | options)
-        if once and setting in seen:
+        if (once and setting in seen) or (gluon_only and not kernel.is_gluon()):
             return
         seen.add(setting)
         start = time.process_time()

@@ -8,10 +8,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from llmctl.runtime.kernels.activation import gated
+from llmctl.runtime.kernels.async_loads import tma_load
 from llmctl.runtime.kernels.common import narrow
 from llmctl.runtime.kernels.epilogue import finish
 
@@ -28,7 +29,7 @@ def _fetch_weights(x, weight, w_ring, full, slot, column, at, wanted):
     if weight.block_type.shape[0] > 1:
         band, lane = column // weight.block_type.shape[2], 0
     mbarrier.expect(arrived, weight.block_type.nbytes + x.block_type.nbytes, wanted)
-    tma.async_copy_global_to_shared(weight, [band, 0, lane, at], arrived, w_ring.index(slot), wanted)
+    tma_load(weight, [band, 0, lane, at], arrived, w_ring.index(slot), wanted)
 
 
 @gluon.jit
@@ -96,7 +97,7 @@ def streaming_gemm_kernel(
     gdc_wait()
     column, at = start, first
     for early in range(STAGES):
-        tma.async_copy_global_to_shared(x, [0, 0, at], full.index(early), x_ring.index(early), column < width)
+        tma_load(x, [0, 0, at], full.index(early), x_ring.index(early), column < width)
         column, at = _next_step(column, at, first, last, STEP, OUTPUTS)
 
     slot, phase = 0, 0
@@ -113,7 +114,7 @@ def streaming_gemm_kernel(
             acc, wanted = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, [acc])), column < width
             tl.debug_barrier()
             _fetch_weights(x, weight, w_ring, full, slot, column, at, wanted)
-            tma.async_copy_global_to_shared(x, [0, 0, at], full.index(slot), x_ring.index(slot), wanted)
+            tma_load(x, [0, 0, at], full.index(slot), x_ring.index(slot), wanted)
             if wanted:
                 column, at = _next_step(column, at, first, last, STEP, OUTPUTS)
             phase = gl.where(slot == STAGES - 1, 1 - phase, phase)

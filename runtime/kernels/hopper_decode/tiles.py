@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from llmctl.runtime.kernels.async_loads import async_load
 from llmctl.runtime.kernels.hopper_decode.operands import (
     ROWS,
     as_keys,
@@ -62,8 +63,8 @@ def _copy(buffers, head, blocks, tile, context, C):
     words = gl.arange(0, WORDS, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :]
     entries = (tiles[:, None] + keys * WORDS)[:, :, None] + words[:, None, :]
     seen = _seen(tile, context, layout, 3, C)
-    async_copy.async_copy_global_to_shared(buffers[0], entries, seen)
-    async_copy.async_copy_global_to_shared(buffers[1], entries + C.PAGE * WORDS, seen)
+    async_load(buffers[0], entries, seen)
+    async_load(buffers[1], entries + C.PAGE * WORDS, seen)
     async_copy.commit_group()
 
 

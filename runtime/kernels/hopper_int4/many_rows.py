@@ -9,12 +9,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from llmctl.runtime.kernels.async_loads import tma_load
 from llmctl.runtime.kernels.hopper_int4.tiles import (
     SLICE,
     barriers,
@@ -44,7 +44,7 @@ def _load_inputs(x, ring, work, release, C):
         for at in range(depths[0], depths[1], SLICE // 2):
             mbarrier.wait(emptied.index(slot), phase)
             mbarrier.expect(filled.index(slot), x.block_type.nbytes)
-            tma.async_copy_global_to_shared(x, [row, at], filled.index(slot), spans.index(slot))
+            tma_load(x, [row, at], filled.index(slot), spans.index(slot))
             slot, phase = next_slot(slot, phase, C.INPUT_STAGES)
     if release >= 0:
         gdc_launch_dependents()

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from llmctl.runtime.kernels.activation import gated
+from llmctl.runtime.kernels.async_loads import tma_load
 
 SLICE = gl.constexpr(256)
 TOGETHER = gl.constexpr(16)
@@ -91,8 +92,8 @@ def load_weights(weight, groups, ring, work, PIECES: gl.constexpr, C):
             mbarrier.expect(arrived, PIECES * (weight.block_type.nbytes + groups.block_type.nbytes))
             for piece in gl.static_range(PIECES):
                 own, start = slot * PIECES + piece, output + piece * groups.block_type.shape[2]
-                tma.async_copy_global_to_shared(weight, [at, 0, start, 0], arrived, words.index(own))
-                tma.async_copy_global_to_shared(groups, [0, 2 * at, start], arrived, scales.index(own))
+                tma_load(weight, [at, 0, start, 0], arrived, words.index(own))
+                tma_load(groups, [0, 2 * at, start], arrived, scales.index(own))
             slot, phase = next_slot(slot, phase, C.STAGES)
 
 

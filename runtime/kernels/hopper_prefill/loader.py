@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from llmctl.runtime.kernels.async_loads import async_load
 from llmctl.runtime.kernels.common import await_inputs
 from llmctl.runtime.kernels.hopper_prefill.tasks import ROWS, first_key, query_offsets, task, tiles_of
 from llmctl.runtime.kernels.int4 import prefetch
@@ -38,7 +39,7 @@ def _copy(buffer, pieces, PLANE: gl.constexpr, C):
     EACH: gl.constexpr = 16 if C.SPLIT else 8
     for index in gl.static_range(len(pieces)):
         entries, present = _entries(pieces[index], PLANE, EACH, 4 if C.DIMS < 8 * EACH else 8, C)
-        async_copy.async_copy_global_to_shared(buffer.slice(index * C.PIECE, C.PIECE), entries, present)
+        async_load(buffer.slice(index * C.PIECE, C.PIECE), entries, present)
 
 
 @gluon.jit

@@ -41,13 +41,15 @@ def test_each_setting_for_each_model_and_type(target):
     assert compiled(target, "--types", "float16", "float32", *["bfloat16"] * (target != "sm75"))
 
 
-@pytest.mark.heavy
-def test_the_gluon_gemms_settings_fit_hopper():
-    script = """
+@pytest.mark.parametrize("once", [True, pytest.param(False, marks=pytest.mark.heavy)])
+def test_the_gluon_kernels_compile_with_this_triton_and_fit_hopper(once):
+    """Gluon is experimental, and its names change between releases."""
+    script = f"""
 from tools.other_gpus import variants
-names = {"streaming_gemm_kernel", "few_rows_gemm_kernel", "many_rows_gemm_kernel"}
-found = [each for each in variants(90, ["auto"], once=False) if each.kernel in names]
-assert {each.kernel for each in found} == names and all(0 < each.shared <= 232_448 for each in found), found
+names = {{"streaming_gemm", "few_rows_gemm", "many_rows_gemm", "hopper_prefill", "hopper_decode_attention"}}
+found = list(variants(90, ["auto"], once={once}, gluon_only=True))
+assert {{each.kernel.removesuffix("_kernel") for each in found}} == names, found
+assert all(0 < each.shared <= 232_448 for each in found), found
 """
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, check=True)
