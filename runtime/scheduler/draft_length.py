@@ -14,6 +14,9 @@ TRIALS_SHARE = 0.015
 """Of all the time, at most this much is lost to trying other lengths than the best."""
 MEMORY = 256
 """About how many drafts the acceptance at each depth remembers."""
+UNLUCKY = 3
+"""After n drafts in a row have failed, the next one's chance is taken to be at most this over n. It is the
+95% bound, and ends the drafting far sooner than the memory fades."""
 
 
 class DraftLength:
@@ -21,6 +24,7 @@ class DraftLength:
 
     def __init__(self, longest: int) -> None:
         self._tried, self._accepted = [0.0] * longest, [0.0] * longest
+        self._num_failed = 0
         self._seconds: dict[int, dict[int, deque[float]]] = defaultdict(dict)
         self._tried_at: dict[tuple[int, int], int] = {}
         self._best, self._best_rate, self._credit = 0, 0.0, 0.0
@@ -36,6 +40,7 @@ class DraftLength:
     def count(self, batch: int, verdicts: list[tuple[int, int]]) -> None:
         """A step verified drafts, of which these many were there and accepted. Other sequences had none."""
         reached = batch
+        self._num_failed = 0 if any(accepted for _, accepted in verdicts) else self._num_failed + batch
         for depth in range(len(self._tried)):
             accepted = sum(accepted > depth for _, accepted in verdicts)
             kept = max(0.0, 1 - reached / MEMORY)
@@ -87,7 +92,7 @@ class DraftLength:
         tokens, chance, reached = [1.0], 0.5, 1.0
         for tried, accepted in zip(self._tried, self._accepted, strict=True):
             chance = (accepted + 2 * chance) / (tried + 2)
-            reached *= chance
+            reached *= chance if len(tokens) > 1 else min(chance, UNLUCKY / max(self._num_failed, 1))
             tokens.append(tokens[-1] + reached)
         return tokens
 

@@ -37,6 +37,18 @@ def test_it_drafts_again_once_that_pays():
     assert tokens_a_second(lengths, 0.9, 0.1, 1000) > 2 * 8
 
 
+def test_it_soon_stops_drafting_once_nothing_is_accepted():
+    lengths, drafted, verified = DraftLength(4), [], 0
+    for step in range(1000):
+        drafted.append(proposed := lengths.choose(1, 4))
+        if verified:
+            lengths.count(1, [(verified, verified * (step < 700 and step % 2))])
+        lengths.time(1, verified, proposed, 1 + 0.15 * bool(verified), caught_up=False)
+        verified = proposed
+    assert drafted[600:700].count(0) < 10
+    assert drafted[800:].count(0) > 160
+
+
 def test_stalls_of_the_machine_do_not_end_the_drafting():
     lengths, drafted, verified = DraftLength(4), 0, 0
     for step in range(1000):
