@@ -189,7 +189,8 @@ def device_cost(tokenizer: Tokenizer, recipe_name: str, batch: int, repeats: int
     rounds = [{name: timed(name, string) for name, string in cases.items()} for _ in range(repeats)]
     rates = {name: statistics.median(each[name] for each in rounds) for name in cases}
     for name, string in STRINGS.items():
-        rates[f"{name}, to compile"] = timed(f"{name}, to compile", string, first=batch)
+        new = [timed(f"{name}, to compile", string, first=batch * (1 + n)) for n in range(repeats)]
+        rates[f"{name}, to compile"] = statistics.median(new)
     for name, rate in rates.items():
         plain = rates["no schema" + CLOSING * name.endswith(CLOSING)]
         print(f"{name:32} {rate:7,.0f} tokens/s, {rate / plain - 1:+.1%}", flush=True)

@@ -1,5 +1,6 @@
 """Compiles grammars beside the step loop, and remembers the latest."""
 
+import os
 import queue
 import threading
 from collections import OrderedDict
@@ -13,8 +14,9 @@ from llmctl.runtime.text.bounded_strings import Grammar, TokenLengths
 from llmctl.runtime.text.grammar_trial import Trial, Vocabulary, explain, start_matcher
 from llmctl.runtime.text.tokenizer import Tokenizer
 
-NUM_TRIALS = 2
-"""So that one slow grammar holds up no other."""
+NUM_TRIALS = 4 if (os.cpu_count() or 1) >= 8 else 2
+"""So that one slow grammar holds up no other, and a burst of new ones is tried as fast as its prompts run.
+Each one's process starts only when the others are busy."""
 NUM_THREADS = 6
 """Some grammars are compiled while others are tried."""
 NUM_KEPT = 128
