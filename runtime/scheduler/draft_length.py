@@ -7,9 +7,8 @@ import numpy as np
 
 TIMED_STEPS = 3
 """A length is chosen for so many steps, and one more that leads into them."""
-KEPT_TIMES = 9
-"""A length's step time is the lower tercile of its latest few. Stalls are far longer, and the least is mostly
-that of a step after one that the host read late."""
+KEPT_TIMES = 48
+"""Of each length's steps."""
 TRIALS_SHARE = 0.015
 """Of all the time, at most this much is lost to trying other lengths than the best."""
 MEMORY = 256
@@ -78,7 +77,7 @@ class DraftLength:
     def _rates(self, size: int) -> dict[int, float]:
         """A sequence's tokens a second, for the lengths that have been timed and those between them."""
         kept = sorted(self._seconds[size].items())
-        timed = {length: sorted(own)[(len(own) - 1) // 3] for length, own in kept if len(own) >= TIMED_STEPS}
+        timed = {length: _typical(list(own)) for length, own in kept if len(own) >= TIMED_STEPS}
         if not timed:
             return {}
         tokens, lengths = self._tokens(), range(min(timed), max(timed) + 1)
@@ -95,6 +94,14 @@ class DraftLength:
             reached *= chance if len(tokens) > 1 else min(chance, UNLUCKY / max(self._num_failed, 1))
             tokens.append(tokens[-1] + reached)
         return tokens
+
+
+def _typical(times: list[float]) -> float:
+    """Quick to fall and slow to rise, since a busy host slows tens of steps in a row.
+
+    It is not the least, which is mostly that of a step after one that the host read late.
+    """
+    return min(sorted(times)[(len(times) - 1) // 3], sorted(times[-TIMED_STEPS:])[TIMED_STEPS // 2])
 
 
 def _size(batch: int) -> int:

@@ -49,9 +49,7 @@ class Tokenizer:
         self._original = functools.cache(load_original or (lambda: backend))
         self._original_lock = threading.Lock()
         self._python_size = len(backend) if self._is_python else 0
-        self.is_byte_level = not self._is_python and isinstance(
-            backend.decoder, tokenizers.decoders.ByteLevel
-        )
+        self.is_byte_level = isinstance(getattr(backend, "decoder", None), tokenizers.decoders.ByteLevel)
         self._is_mistral_common = type(backend).__name__ == "MistralCommonBackend"
 
     def __getattr__(self, name: str) -> Any:

@@ -60,6 +60,18 @@ def test_stalls_of_the_machine_do_not_end_the_drafting():
     assert drafted > 3700
 
 
+def test_a_busy_spell_of_the_host_does_not_end_the_drafting():
+    lengths, drafted, verified = DraftLength(4), [], 0
+    for step in range(400):
+        drafted.append(proposed := lengths.choose(1, 4))
+        if verified:
+            lengths.count(1, [(verified, step % 2)])
+        seconds = 2.5 if verified and 200 <= step < 225 else 1 + 0.02 * verified
+        lengths.time(1, verified, proposed, seconds, caught_up=False)
+        verified = proposed
+    assert drafted[200:].count(0) < 12
+
+
 class Timed(FakeRunner):
     """A step takes a second, and a tenth more for each row."""
 
