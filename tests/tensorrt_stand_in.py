@@ -200,5 +200,6 @@ def checked_segments(setup, lora=False, **plugin_config):
 def farthest(setup, folder, monkeypatch, graphs, steps, checks):
     """What the check of the first run finds."""
     program, plans, _ = stand_in_plans(setup, folder, monkeypatch, graphs, steps)
+    monkeypatch.setattr(Plans, "has_kernels", True)  # Compiling ahead needs a whole program.
     embedding = WeightReader(setup.checkpoint, setup.dtype, setup.device).embedding()
     return WarmUp(program, plans, embedding, setup.limits).run(checks, partial(progress, show=False))

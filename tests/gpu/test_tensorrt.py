@@ -154,6 +154,7 @@ def test_32_doubled_scales_are_caught_in_the_real_plans_that_hold_them(build, mo
     setup = setup_for(engine.checkpoint, torch.float16, "cuda")
     program, folder = Program.read(engine.folder), engine.folder / PLANS
     plans = Plans.of(load_library("tensorrt-rtx"), folder, program, setup.device)
+    monkeypatch.setattr(Plans, "has_kernels", True)  # Compiling ahead needs a whole program.
     embedding = WeightReader(setup.checkpoint, setup.dtype, setup.device).embedding()
     checks, one_row = Checks.read(folder / CHECKS, setup.device), replace(setup.limits, max_num_tokens=1)
     verdicts = [
