@@ -89,7 +89,6 @@ def _split_tier(rows: int) -> HopperTier:
     )
 
 
-_SLICED = HopperInt4Tiles(8, 32, 1, 4, slices=8, release=2)
 _HALVED = HopperInt4Tiles(8, 64, 2, 4, slices=4, splits=2, release=2)
 _THIN = HopperInt4Tiles(8, 16, 1, 6, slices=4, resident=3, registers=80, release=2)
 _SQUARE = HopperInt4Tiles(128, 128, 2, 4, 4, registers=136)
@@ -97,7 +96,6 @@ _SPLIT_SQUARE = _SQUARE._replace(splits=4, release=-1)
 _LARGE = HopperInt4Tiles(128, 256, 2, 2, 4, registers=168)
 # Up to so many rows: the tiles for an ordinary, a deep, a wide and a gated GEMM. None leaves it to cuBLAS.
 HOPPER_INT4_TIERS: dict[int, HopperTier] = {
-    2: (_SLICED, _SLICED, _THIN, _SLICED),
     8: (_HALVED, _HALVED, _THIN, HopperInt4Tiles(8, 128, 2, 4, 8, resident=2, registers=80)),
     **{rows: _split_tier(rows) for rows in (16, 32, 64)},
     128: (_SPLIT_SQUARE, _SPLIT_SQUARE, _SPLIT_SQUARE, _SQUARE),
