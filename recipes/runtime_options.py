@@ -92,7 +92,7 @@ class RuntimeConfig(Section):
     cuda_graph_batch_sizes: list[PositiveInt] | None = Field(None, min_length=1)
     """The batch sizes to capture."""
     cuda_graph_max_batch_size: PositiveInt | None = None
-    """The largest batch to capture, from which the sizes are generated. Default: the batch limit, to 2048."""
+    """The largest batch to capture. Default: the batch limit, to 1024, or to 2048 with `tensorrt`."""
     torch_compile: bool = False
     """On the `torch` back end, let `torch.compile` fuse norms and activations, in place of our kernels."""
     kv_cache_config: KvCacheConfig = Field(default_factory=lambda: KvCacheConfig.from_dict({}))
@@ -165,13 +165,15 @@ class RuntimeConfig(Section):
                 idle["scheduler_config.dynamic_batch_config.enable_max_num_tokens_tuning"] = why
         return idle
 
-    def graph_batch_sizes(self, max_batch_size: int) -> list[int]:
+    def graph_batch_sizes(self, max_batch_size: int, backend: str = "torch") -> list[int]:
         """The batch sizes to capture as CUDA graphs, ascending, under the given batch limit."""
         if not self.use_cuda_graph:
             return []
         if self.cuda_graph_batch_sizes:
             return sorted({min(size, max_batch_size) for size in self.cuda_graph_batch_sizes})
-        largest = min(self.cuda_graph_max_batch_size or 2048, max_batch_size)
+        # Larger graphs take memory from the KV cache, and only plans are still slow to launch at that size.
+        default = 2048 if backend == "tensorrt" else 1024
+        largest = min(self.cuda_graph_max_batch_size or default, max_batch_size)
         return generated_graph_sizes(largest, self.cuda_graph_padding_enabled)
 
 

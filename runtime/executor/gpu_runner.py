@@ -158,7 +158,9 @@ class GpuRunner(Runner):
         return logits
 
     def _shapes_to_capture(self) -> list[Shape]:
-        return graph_shapes(self.setup, self._inputs.span, verifies=self.drafter is not None)
+        return graph_shapes(
+            self.setup, self._inputs.span, self.backend.name, verifies=self.drafter is not None
+        )
 
     def _capture_all(self, *, adapted: bool) -> None:
         shapes = [shape._replace(adapted=adapted) for shape in self._shapes_to_capture()]

@@ -12,10 +12,10 @@ PROMPT_SEQUENCES = 128
 DRAFT_ROWS = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
-def graph_shapes(setup: Setup, span: int, *, verifies: bool) -> list[Shape]:
+def graph_shapes(setup: Setup, span: int, backend: str, *, verifies: bool) -> list[Shape]:
     """`span` is the most rows that attention takes at once. `verifies` is for the drafts of the device."""
     limits, options = setup.limits, setup.options
-    sizes = options.graph_batch_sizes(limits.max_batch_size)
+    sizes = options.graph_batch_sizes(limits.max_batch_size, backend)
     shapes = [Shape(size, size, size) for size in sizes]
     if sizes and options.cuda_graph_padding_enabled:
         for tokens in {min(size, limits.max_num_tokens) for size in PROMPT_TOKENS}:

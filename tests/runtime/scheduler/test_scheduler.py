@@ -280,7 +280,7 @@ def test_a_runtime_limit_above_the_engines_is_refused():
     [
         ({"cuda_graph_max_batch_size": 20}, 256, [1, 2, 4, 8, 16, 20]),
         ({}, 300, [1, 2, 4, *range(8, 129, 8), 192, 256, 300]),
-        ({}, 4096, [1, 2, 4, *range(8, 129, 8), *range(192, 1025, 64), *range(1152, 2049, 128)]),
+        ({}, 4096, [1, 2, 4, *range(8, 129, 8), *range(192, 1025, 64)]),
         ({"cuda_graph_padding_enabled": False}, 5, [1, 2, 3, 4, 5]),
         ({"cuda_graph_batch_sizes": [7, 3, 99]}, 50, [3, 7, 50]),
         ({"cuda_graph_batch_sizes": [1, 2, 4, 8], "cuda_graph_max_batch_size": 8}, 50, [1, 2, 4, 8]),
@@ -289,6 +289,12 @@ def test_a_runtime_limit_above_the_engines_is_refused():
 )
 def test_graph_batch_sizes(options, limit, sizes):
     assert RuntimeConfig.from_dict(options).graph_batch_sizes(limit) == sizes
+
+
+def test_plans_get_larger_graphs_unless_the_recipe_sets_a_limit():
+    plain, limited = (RuntimeConfig.from_dict({"cuda_graph_max_batch_size": size}) for size in (None, 16))
+    assert plain.graph_batch_sizes(4096, "tensorrt")[-9:] == [*range(1024, 2049, 128)]
+    assert limited.graph_batch_sizes(4096, "tensorrt") == [1, 2, 4, 8, 16]
 
 
 def test_graph_sizes_and_their_maximum_must_agree():
