@@ -14,7 +14,8 @@ from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.checkpoint.weight_sizes import weight_bytes
 from llmctl.runtime.lora.layout import row_length
 from llmctl.runtime.scheduler.cache_groups import group_layers
-from llmctl.runtime.scheduler.memory_plan import Footprint, Headroom, MemoryPlan, activation_values
+from llmctl.runtime.scheduler.headroom import Headroom, activation_values, counts_bytes
+from llmctl.runtime.scheduler.memory_plan import Footprint, MemoryPlan
 from llmctl.runtime.scheduler.speculation_checks import check_speculation, open_draft_model
 
 CONTEXT_BYTES = 2**29
@@ -94,9 +95,9 @@ class Sizing:
         values = activation_values(config, limits)
         if not self.card.is_gpu:
             return Headroom.on_host(total, total - weights, values)
-        counts = 2 * limits.max_batch_size * config.vocab_size  # For the penalties.
-        activations = values * self.precision.plain_bytes
-        return Headroom(total, activations, max(total - CONTEXT_BYTES - weights - counts - activations, 0))
+        counts, activations = counts_bytes(config, limits), values * self.precision.plain_bytes
+        free = max(total - CONTEXT_BYTES - weights - counts - activations, 0)
+        return Headroom(total, activations, free, counts)
 
     def memory_plan(self, limits: Limits | None = None) -> MemoryPlan | None:
         """None if nothing is left for the KV cache."""

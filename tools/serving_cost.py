@@ -123,7 +123,7 @@ def be_executor(args: argparse.Namespace) -> None:
     from llmctl.runtime.executor.start import plan_memory
     from llmctl.runtime.models.setup import Setup
     from llmctl.runtime.parallel.link import Link
-    from llmctl.runtime.scheduler.memory_plan import Headroom
+    from llmctl.runtime.scheduler.headroom import Headroom
     from llmctl.serve.executor_main import carry_out_orders
 
     recipe, connection, started = recipe_of(args), socket.socket(fileno=args.executor), time.perf_counter()

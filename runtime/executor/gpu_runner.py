@@ -20,7 +20,8 @@ from llmctl.runtime.executor.runner import Runner, Unsampled
 from llmctl.runtime.host.collection import no_collection
 from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan
+from llmctl.runtime.scheduler.headroom import Headroom, counts_bytes
+from llmctl.runtime.scheduler.memory_plan import MemoryPlan
 from llmctl.runtime.scheduler.sample_plan import SamplePlan
 from llmctl.runtime.scheduler.step import Step
 
@@ -58,7 +59,8 @@ class GpuRunner(Runner):
         before, total = torch.cuda.mem_get_info(self.setup.device)
         graph_bytes = (self.drafter.rehearse() if self.drafter else 0) + self.rehearse()
         free = torch.cuda.mem_get_info(self.setup.device)[0] - graph_bytes
-        return Headroom(total, max(before - free, 0), max(free, 0))
+        counts = counts_bytes(self.setup.checkpoint.config, self.setup.limits)
+        return Headroom(total, max(before - free, 0), max(free, 0), counts)
 
     def rehearse(self) -> int:
         setup, graph_bytes, adapted = self.setup, 0, self._expects_adapters

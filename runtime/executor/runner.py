@@ -19,7 +19,8 @@ from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.constants import constant_state
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.block_pool import Transfer
-from llmctl.runtime.scheduler.memory_plan import Headroom, MemoryPlan, activation_values
+from llmctl.runtime.scheduler.headroom import Headroom, activation_values
+from llmctl.runtime.scheduler.memory_plan import MemoryPlan
 from llmctl.runtime.scheduler.sample_plan import Proposal, SamplePlan
 from llmctl.runtime.scheduler.sampling import POSITION_WORD
 from llmctl.runtime.scheduler.step import Step

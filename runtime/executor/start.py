@@ -33,7 +33,8 @@ from llmctl.runtime.host.team import ALONE, Team
 from llmctl.runtime.lora.adapter import projections
 from llmctl.runtime.lora.pool import rank_bytes
 from llmctl.runtime.models.setup import Setup
-from llmctl.runtime.scheduler.memory_plan import Footprint, Headroom, MemoryPlan
+from llmctl.runtime.scheduler.headroom import Headroom
+from llmctl.runtime.scheduler.memory_plan import Footprint, MemoryPlan
 from llmctl.runtime.scheduler.speculation_checks import check_speculation
 from llmctl.runtime.text.tokenizer import load_tokenizer
 from llmctl.runtime.weights.fp8 import FP8

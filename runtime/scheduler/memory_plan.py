@@ -5,37 +5,12 @@ from dataclasses import dataclass
 from llmctl.recipes.errors import InputError
 from llmctl.recipes.runtime_options import RuntimeConfig
 from llmctl.runtime.checkpoint.cache_specs import CacheSpec, PagedKV, RecurrentState, sees_everything
-from llmctl.runtime.checkpoint.config import ModelConfig
 from llmctl.runtime.checkpoint.limits import Limits
 from llmctl.runtime.scheduler.adapter_pages import AdapterPlan
+from llmctl.runtime.scheduler.headroom import Headroom
 
 SNAPSHOTS_A_SEQUENCE = 2
 """Of a recurrent state: one near its prompt's end, and one near its output's."""
-
-
-@dataclass(frozen=True)
-class Headroom:
-    """A device's memory, with the weights loaded."""
-
-    total_bytes: int
-    activation_bytes: int
-    free_bytes: int
-    """What is left after the activations too."""
-
-    @classmethod
-    def on_host(cls, total_bytes: int, available_bytes: int, activation_values: int) -> "Headroom":
-        """The KV cache may use a quarter of the free memory, which other programs share."""
-        activations = 4 * activation_values
-        return cls(total_bytes, activations, max(available_bytes - activations, 0) // 4)
-
-    @classmethod
-    def least(cls, rooms: "list[Headroom]") -> "Headroom":
-        """What each of several ranks has at least."""
-        return cls(
-            min(room.total_bytes for room in rooms),
-            max(room.activation_bytes for room in rooms),
-            min(room.free_bytes for room in rooms),
-        )
 
 
 @dataclass(frozen=True)
@@ -112,7 +87,7 @@ class MemoryPlan:
             return {spec: count * min(budget, wanted) // wanted for spec, count in blocks.items()}
 
         adapters = AdapterPlan.make(runtime, sizes.adapter_rank, sizes.num_projections, room.free_bytes)
-        budget = int((room.free_bytes - adapters.reserved_bytes) * options.free_gpu_memory_fraction)
+        budget = room.share(options.free_gpu_memory_fraction, adapters.reserved_bytes)
         share = "kv_cache_config.free_gpu_memory_fraction"
         if runtime.gpu_memory_utilization:
             taken = sizes.weights + room.activation_bytes + adapters.reserved_bytes
@@ -207,12 +182,6 @@ class MemoryPlan:
         window = f" with a window of {group.spec.window}" if group.spec.window else ""
         a_token = size_text(group.block_bytes / size)
         return f"{count} blocks of {size} tokens{on_host} at {a_token} a token {layers}{window}"
-
-
-def activation_values(config: ModelConfig, limits: Limits) -> int:
-    """An estimate of how many values the largest step holds at once, its logits included."""
-    rows = limits.max_batch_size + limits.max_scored_rows
-    return limits.max_num_tokens * config.activation_width + rows * config.vocab_size
 
 
 def most_blocks(spec: PagedKV, length: int, chunk: int, limits: Limits) -> int:

@@ -22,7 +22,7 @@ from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.executor.start import plan_memory
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.drafting import ACCEPTED, DRAWN, GIVEN, lane_width
-from llmctl.runtime.scheduler.memory_plan import Headroom
+from llmctl.runtime.scheduler.headroom import Headroom
 
 VOCAB = 16
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}

@@ -24,7 +24,7 @@ from llmctl.runtime.executor.runner import Runner
 from llmctl.runtime.host import machine
 from llmctl.runtime.models.weights import WeightReader
 from llmctl.runtime.parallel.steps import StepCodec
-from llmctl.runtime.scheduler.memory_plan import Headroom
+from llmctl.runtime.scheduler.headroom import Headroom
 from llmctl.runtime.weights.tensors import StoredTensors
 from tests.engine_cases import recipe_for
 from tests.runtime.helpers import generate, random_prompts, start
