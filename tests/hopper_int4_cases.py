@@ -13,7 +13,7 @@ from tests.kernel_cases import int4_case, random_tensor, relative_error
 each_setting = pytest.mark.parametrize(
     ("count", "role"),
     [
-        (rows - 1 if rows <= 256 else 300 if rows <= 2048 else 2200, role)
+        (max(1, rows - 1) if rows <= 256 else 300 if rows <= 2048 else 2200, role)
         for rows, tier in HOPPER_INT4_TIERS.items()
         for role, tiles in enumerate(tier)
         if tiles

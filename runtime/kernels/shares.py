@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.common import chained, release_then_await
 
 BLOCK = 1024
@@ -24,11 +25,16 @@ def sum_shares_kernel(out, shares, size, SHARES: tl.constexpr, BLOCK: tl.constex
     tl.store(out + at, load_sum(shares + at, at < size, size, SHARES), at < size)
 
 
+def share_of(depth: int, step: int, most: int, places: int, tiles: int) -> int:
+    """A program's whole steps of the depth. It is split at `most` so often, while `places` stay free."""
+    return cdiv(depth, max(1, min(most, places // tiles)) * step) * step
+
+
 def summed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The sum of `[shares, rows, width]`. A matrix is whole already."""
     if x.dim() != 3:
         return x
     out = x.new_empty(x.shape[1:], dtype=dtype)
     size = out.numel()
-    sum_shares_kernel[(triton.cdiv(size, BLOCK),)](out, x, size, len(x), BLOCK, **chained(x.device))
+    sum_shares_kernel[(cdiv(size, BLOCK),)](out, x, size, len(x), BLOCK, **chained(x.device))
     return out

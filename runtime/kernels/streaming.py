@@ -7,6 +7,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.common import multiprocessors, new_rows, room_of
 from llmctl.runtime.kernels.epilogue import Epilogue
+from llmctl.runtime.kernels.shares import share_of
 from llmctl.runtime.kernels.streaming_gemm import streaming_gemm_kernel
 from llmctl.runtime.kernels.tuning.streaming import BAND, StreamTiles
 
@@ -25,7 +26,7 @@ def streaming_gemm(
     width, outputs = len(weight) // halves, tiles.columns // halves
     depth, step = inputs // slices, tiles.step // x.itemsize
     across, places = cdiv(width, outputs), multiprocessors(x.device) * tiles.resident
-    share = cdiv(depth, max(1, min(tiles.splits, places // across)) * step) * step
+    share = share_of(depth, step, tiles.splits, places, across)
     if (splits := cdiv(depth, share)) > 1:
         out = x.new_empty((splits, count, width), dtype=torch.float32)
     else:

@@ -15,11 +15,7 @@ from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.async_loads import tma_load
 from llmctl.runtime.kernels.common import narrow
 from llmctl.runtime.kernels.epilogue import finish
-
-
-@gluon.jit
-def _ring(source, STAGES: gl.constexpr):
-    return gl.allocate_shared_memory(source.dtype, [STAGES] + source.block_type.shape, source.layout)  # noqa: RUF005
+from llmctl.runtime.kernels.rings import barriers, buffers, next_slot
 
 
 @gluon.jit
@@ -80,10 +76,7 @@ def streaming_gemm_kernel(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout(
         [3, 0], [gl.num_warps(), 1], [16, N, 256 // x.dtype.primitive_bitwidth]
     )
-    w_ring, x_ring = _ring(weight, STAGES), _ring(x, STAGES)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for each in gl.static_range(STAGES):
-        mbarrier.init(full.index(each), 1)
+    w_ring, x_ring, full = buffers(weight, STAGES), buffers(x, STAGES), barriers(STAGES, 1)
     hopper.fence_async_shared()
     start, stride = gl.program_id(0) * OUTPUTS, gl.num_programs(0) * OUTPUTS
     first = gl.program_id(1) * share
@@ -117,8 +110,7 @@ def streaming_gemm_kernel(
             tma_load(x, [0, 0, at], full.index(slot), x_ring.index(slot), wanted)
             if wanted:
                 column, at = _next_step(column, at, first, last, STEP, OUTPUTS)
-            phase = gl.where(slot == STAGES - 1, 1 - phase, phase)
-            slot = gl.where(slot == STAGES - 1, 0, slot + 1)
+            slot, phase = next_slot(slot, phase, STAGES)
 
         sums = hopper.warpgroup_mma_wait(0, [acc])
         if SLICES > 1:

@@ -1,9 +1,13 @@
-"""The kernel for up to 8 rows, whose time goes into reading and widening the weights.
+"""The kernel for up to 8 rows, whose time goes into reading the weights.
 
 With Ampere's products a tile can have as few as 16 columns, so a narrow GEMM fills the GPU without a split.
-Shared memory holds only weights, and is filled while the kernel before runs. The input goes to registers.
+A ring of weights is filled while the kernel before runs. The input goes to shared memory once, whole.
+
+No weight is widened. A masked code is a subnormal number, a tiny multiple of itself, which the tensor cores
+multiply as it is. A group's scale and zero are then applied to its sums.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, mma_v2
@@ -11,44 +15,88 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from llmctl.runtime.kernels.hopper_int4.tiles import (
     SLICE,
-    barriers,
-    buffers,
     corner,
     load_weights,
-    next_slot,
     read_codes,
     read_groups,
     store_sums,
-    widen,
     work_of,
 )
-from llmctl.runtime.kernels.int4 import prefetch
+from llmctl.runtime.kernels.rings import barriers, buffers, next_slot
+
+MASK = gl.constexpr("{.reg .b32 code; shr.u32 code, $1, $3; and.b32 $0, code, $2;}")
+"""From two words ($1), a mask for each ($2) and a shift ($3) to a pair of codes."""
 
 
 @gluon.jit
-def _load_step(x, count, depth, at, SUMS: gl.constexpr, C):
-    """Each run's `[slices, 16, rows]` pairs of inputs, as words, which stay whole from step to step.
-
-    Beyond the input's ends it repeats values. Those meet weights of 0, or give sums that are not stored.
-    """
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(1, SUMS, 4)
+def _stage_input(source, first, staged, C):
+    """Also sums each span, for its zero. Beyond the input's ends it repeats values, which count for nothing."""
+    x, smoothing, count, depth = source
+    LINES: gl.constexpr = C.SLICES * C.ROWS
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 1, 32], [C.SLICES, C.TEAMS, 1], [2, 1, 0])
     slices = gl.arange(0, C.SLICES, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
-    pairs = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
-    rows = gl.arange(0, C.ROWS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
-    starts = gl.minimum(rows, count - 1) * (depth // SLICE) + gl.minimum(
-        at // SLICE + slices, depth // SLICE - 1
-    )
-    places, runs = x.to(gl.pointer_type(gl.int32)) + (starts * (SLICE // 2) + pairs), ()
-    for run in gl.static_range(8):
-        runs += (gl.load(places + 16 * run),)  # type: ignore[assignment]
-    return runs
+    rows = gl.arange(0, C.ROWS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+    within = gl.arange(0, SLICE, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
+    columns, factors, steps = (), (), ()
+    for step in gl.static_range(C.STEPS):
+        own = gl.minimum(first // SLICE + step * C.SLICES + slices, depth // SLICE - 1)
+        columns += (own * SLICE + within,)  # type: ignore[assignment]
+        if C.SMOOTHED:
+            factors += (gl.load(smoothing + columns[step]),)  # type: ignore[assignment]
+    gdc_wait()
+    for step in gl.static_range(C.STEPS):  # All at once, since each store below follows a barrier.
+        steps += (gl.load(x + gl.minimum(rows, count - 1) * depth + columns[step]),)  # type: ignore[assignment]
+    for step in gl.static_range(C.STEPS):
+        values = steps[step] * factors[step] if C.SMOOTHED else steps[step]
+        staged[0].index(step).store((values * C.BOOST).reshape([LINES, SLICE]))
+        spans = values.to(gl.float32).reshape([LINES, 2, SLICE // 2])
+        staged[1].index(step).store(gl.sum(spans, 2) * (1 / C.GAIN))
+    tl.debug_barrier()  # Or the compiler would put one in every step.
 
 
 @gluon.jit
-def _operand(pairs, x, SUMS: gl.constexpr, C):
-    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).permute([0, 1, 3, 2])
-    values = halves.reshape([C.SLICES, 32, C.ROWS]).to(x.dtype.element_ty, bitcast=True)
-    return gl.convert_layout(values, gl.DotOperandLayout(1, SUMS, 8), assert_trivial=True)
+def _read_run(inputs, RUN: gl.constexpr, SUMS: gl.constexpr, C):
+    like = gl.zeros([C.SLICES, 32, C.ROWS], inputs.dtype, gl.DotOperandLayout(1, SUMS, 8))
+    stored = like.permute([0, 2, 1]).reshape([C.SLICES * C.ROWS, 32])
+    values = inputs.slice(32 * RUN, 32, 1).load(stored.type.layout).reshape([C.SLICES, C.ROWS, 32])
+    return gl.convert_layout(values.permute([0, 2, 1]), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _read_totals(totals, SUMS: gl.constexpr, C):
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, SUMS)
+    like = gl.zeros([C.SLICES, C.ROWS], gl.float32, LAYOUT)
+    stored = gl.join(like, like).reshape(totals.shape)
+    first, second = gl.split(totals.load(stored.type.layout).reshape([C.SLICES, C.ROWS, 2]))
+    return gl.convert_layout(first, LAYOUT, assert_trivial=True), gl.convert_layout(
+        second, LAYOUT, assert_trivial=True
+    )
+
+
+@gluon.jit
+def _masked(codes, RUN: gl.constexpr, like):
+    """The codes of an odd run stay in their byte's upper half, and so are 16 times as large."""
+    mask = gl.full(codes.shape, 15 << RUN % 2 * 4, gl.int16, codes.type.layout)
+    shift = gl.full(codes.shape, RUN // 2 * 8, gl.int32, codes.type.layout)
+    return gl.inline_asm_elementwise(MASK, "=r,r,r,r,r", [codes, mask, shift], like.dtype, True, 2)
+
+
+@gluon.jit
+def _add_step(acc, words, scales, inputs, totals, C):
+    SUMS: gl.constexpr = acc.type.layout
+    operand = gl.zeros([C.SLICES, C.COLUMNS, 32], gl.int16, gl.DotOperandLayout(0, SUMS, 8))
+    groups = read_groups(scales, gl.zeros([C.SLICES, C.COLUMNS], gl.int32, gl.SliceLayout(2, SUMS)))
+    sums_of_inputs = _read_totals(totals, SUMS, C)
+    for span in gl.static_range(2):
+        codes = read_codes(words, span, operand)
+        even, odd = gl.zeros(acc.shape, gl.float32, SUMS), gl.zeros(acc.shape, gl.float32, SUMS)
+        for run in gl.static_range(0, 4, 2):
+            even = mma_v2(_masked(codes, run, inputs), _read_run(inputs, 4 * span + run, SUMS, C), even)
+            odd = mma_v2(_masked(codes, run + 1, inputs), _read_run(inputs, 4 * span + run + 1, SUMS, C), odd)
+        scale = groups[span].to(gl.int16).to(inputs.dtype, bitcast=True).to(gl.float32)
+        zero = (groups[span] >> 16).to(gl.int16).to(inputs.dtype, bitcast=True).to(gl.float32)
+        acc += scale[:, :, None] * (even + odd * 0.0625 - zero[:, :, None] * sums_of_inputs[span][:, None, :])
+    return acc
 
 
 @gluon.jit
@@ -62,42 +110,24 @@ def _sum_slices(acc, C):
 
 
 @gluon.jit
-def _multiply(target, source, ring, work, release, C):
-    x, smoothing, count, depth = source
+def _multiply(target, source, ring, staged, work, release, C):
     words, scales, filled, emptied = ring
     tiles, first, last = work[0], work[1][0], work[1][1]
-    STEP: gl.constexpr = C.SLICES * SLICE
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [C.SLICES, C.TEAMS, 1], [1, 16, 8])
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 8)
-    operand = gl.zeros([C.SLICES, C.COLUMNS, 32], gl.int16, LEFT)
-    by_row = gl.zeros([C.SLICES, C.COLUMNS], gl.int32, gl.SliceLayout(2, LEFT))
-    steps_left = gl.cdiv(tiles[1] - tiles[0], tiles[2]) * gl.cdiv(last - first, STEP)
-    if C.SMOOTHED:
-        lines = gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        prefetch(smoothing + gl.minimum(first + 64 * lines, last - 1))
-    gdc_wait()
-    inputs, slot, phase = _load_step(x, count, depth, first, SUMS, C), 0, 0
+    steps = gl.cdiv(last - first, C.SLICES * SLICE)
+    steps_left, slot, phase = gl.cdiv(tiles[1] - tiles[0], tiles[2]) * steps, 0, 0
+    _stage_input(source, first, staged, C)
     for tile in range(tiles[0], tiles[1], tiles[2]):
         acc = gl.zeros([C.SLICES, C.COLUMNS, C.ROWS], gl.float32, SUMS)
-        for at in range(first, last, STEP):
+        for step in range(steps):
             steps_left -= 1
             if steps_left <= release:
                 gdc_launch_dependents()
-            if C.SMOOTHED:
-                factors = _load_step(smoothing, 1, depth, at, SUMS, C)
-            coming = _load_step(x, count, depth, gl.where(at + STEP < last, at + STEP, first), SUMS, C)
             mbarrier.wait(filled.index(slot), phase)
-            groups = read_groups(scales.index(slot), by_row)
-            for span in gl.static_range(2):
-                codes = read_codes(words.index(slot), span, operand)
-                for run in gl.static_range(4):
-                    right = _operand(inputs[4 * span + run], x, SUMS, C)
-                    if C.SMOOTHED:
-                        right *= _operand(factors[4 * span + run], x, SUMS, C)
-                    acc = mma_v2(widen(codes, groups[span][:, :, None], run, right, C), right, acc)
+            inputs, totals = staged[0].index(step), staged[1].index(step)
+            acc = _add_step(acc, words.index(slot), scales.index(slot), inputs, totals, C)
             fence_async_shared()  # Or TMA may overwrite codes whose loads still queue.
             mbarrier.arrive(emptied.index(slot))
-            inputs = coming
             slot, phase = next_slot(slot, phase, C.STAGES)
         store_sums(target, _sum_slices(acc, C), corner(tile, work, C)[0], 0, C)
 
@@ -105,12 +135,18 @@ def _multiply(target, source, ring, work, release, C):
 @gluon.jit(do_not_specialize=["count", "share", "release"])
 def few_rows_gemm_kernel(out, x, smoothing, weight, groups, bias, count, width, depth, share, release, C):
     """Warps take a slice each, or several share its columns. A program has a `share` of the depth."""
+    LINES: gl.constexpr = C.SLICES * C.ROWS
     ring = buffers(weight, C.STAGES), buffers(groups, C.STAGES), barriers(C.STAGES, 1), barriers(C.STAGES, 1)
+    swizzled: gl.constexpr = gl.SwizzledSharedLayout(32, 1, min(C.ROWS, 2), [1, 0])
+    inputs = gl.allocate_shared_memory(x.dtype.element_ty, [C.STEPS, LINES, SLICE], swizzled)
+    totals = gl.allocate_shared_memory(
+        gl.float32, [C.STEPS, LINES, 2], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    )
     fence_async_shared()
-    work = work_of(count, width, depth, share, C)
+    work, target = work_of(count, width, depth, share, C), (out, bias, count, width)
     gl.warp_specialize(
         [
-            (_multiply, ((out, bias, count, width), (x, smoothing, count, depth), ring, work, release, C)),
+            (_multiply, (target, (x, smoothing, count, depth), ring, (inputs, totals), work, release, C)),
             (load_weights, (weight, groups, ring, work, gl.constexpr(1), C)),
         ],
         [1],

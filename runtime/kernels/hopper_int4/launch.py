@@ -8,7 +8,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language import constexpr
 
 from llmctl.runtime.host.integers import cdiv
-from llmctl.runtime.kernels.common import multiprocessors, room_of
+from llmctl.runtime.kernels.common import room_of
 from llmctl.runtime.kernels.hopper_int4.few_rows import few_rows_gemm_kernel
 from llmctl.runtime.kernels.hopper_int4.many_rows import many_rows_gemm_kernel
 from llmctl.runtime.kernels.hopper_int4.tiles import Constants
@@ -23,11 +23,8 @@ def hopper_int4_gemm(
     x: torch.Tensor, linear: Int4Linear, tiles: HopperInt4Tiles, gated: bool
 ) -> torch.Tensor:
     """The GEMM, or the gated activation of its halves. A split depth gives shares, for `shares.summed`."""
-    count, depth, parts, step = len(x), linear.depth, 2 if gated else 1, tiles.slices * SLICE
-    width = linear.width // parts
-    total = cdiv(count, tiles.rows) * cdiv(linear.width, tiles.columns)
-    places = multiprocessors(x.device) * tiles.resident
-    share = cdiv(depth, max(1, min(tiles.splits, places // total)) * step) * step
+    count, depth, parts = len(x), linear.depth, 2 if gated else 1
+    width, (total, places, share) = linear.width // parts, tiles.spread(x, linear)
     if (splits := cdiv(depth, share)) > 1:
         out = x.new_empty((splits, count, width), dtype=torch.float32)
     else:
@@ -36,7 +33,8 @@ def hopper_int4_gemm(
     bias = () if linear.bias is None else (linear.bias,)  # A warpgroup's arguments can't be None.
     sizes = bias, count, width, depth, share, tiles.release
     smoothed = not tiles.input_stages and linear.order is None and linear.smoothing is not None
-    constants = _constants(tiles, x.dtype, linear.symmetric, parts, gated and linear.gelu, smoothed)
+    steps = 0 if tiles.input_stages else share // (tiles.slices * SLICE)
+    constants = _constants(tiles, x.dtype, linear.symmetric, parts, gated and linear.gelu, smoothed, steps)
     if tiles.input_stages:
         x = arranged(x, linear)
         rows = min(room_of(x), cdiv(count, tiles.rows) * tiles.rows)
@@ -79,13 +77,21 @@ def _descriptors(
 
 @cache
 def _constants(
-    tiles: HopperInt4Tiles, dtype: torch.dtype, symmetric: bool, parts: int, gelu: bool, smoothed: bool
+    tiles: HopperInt4Tiles,
+    dtype: torch.dtype,
+    symmetric: bool,
+    parts: int,
+    gelu: bool,
+    smoothed: bool,
+    steps: int,
 ) -> Constants:
-    code, gain = int4_widening(dtype, symmetric)
+    boost = 2.0**64 if dtype == torch.bfloat16 else 1.0
+    tiniest = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+    code, gain = int4_widening(dtype, symmetric) if tiles.input_stages else ("", 1 / (tiniest * boost))
     registers = (tiles.registers * (tiles.teams + 1) - 32) // tiles.teams // 8 * 8  # The loaders keep 32.
     values = Constants(
         ROWS=tiles.rows, COLUMNS=tiles.columns, SLICES=tiles.slices, TEAMS=tiles.teams, STAGES=tiles.stages,
-        INPUT_STAGES=tiles.input_stages, REGISTERS=registers, PARTS=parts, GELU=gelu, SMOOTHED=smoothed,
-        WIDEN=code, GAIN=gain,
+        INPUT_STAGES=tiles.input_stages, STEPS=steps, REGISTERS=registers, PARTS=parts, GELU=gelu,
+        SMOOTHED=smoothed, WIDEN=code, BOOST=boost, GAIN=gain,
     )  # fmt: skip
     return Constants(*map(constexpr, values))

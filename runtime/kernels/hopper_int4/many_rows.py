@@ -17,17 +17,14 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from llmctl.runtime.kernels.async_loads import tma_load
 from llmctl.runtime.kernels.hopper_int4.tiles import (
     SLICE,
-    barriers,
-    buffers,
     corner,
     load_weights,
-    next_slot,
     read_codes,
     read_groups,
     store_sums,
-    widen,
     work_of,
 )
+from llmctl.runtime.kernels.rings import barriers, buffers, next_slot
 
 PENDING = gl.constexpr(2)
 """So many runs' products may be under way while the next run is widened."""
@@ -48,6 +45,12 @@ def _load_inputs(x, ring, work, release, C):
             slot, phase = next_slot(slot, phase, C.INPUT_STAGES)
     if release >= 0:
         gdc_launch_dependents()
+
+
+@gluon.jit
+def _widen(codes, groups, RUN: gl.constexpr, like, C):
+    shift = gl.full(codes.shape, 4 * RUN, gl.int32, codes.type.layout)
+    return gl.inline_asm_elementwise(C.WIDEN, "=r,r,r,r,r,r", [codes, groups, shift], like.dtype, True, 2)
 
 
 @gluon.jit
@@ -74,7 +77,7 @@ def _multiply(target, weights, inputs, work, TEAM: gl.constexpr, C):
             for span in gl.static_range(2):
                 mbarrier.wait(x_filled.index(x_slot), x_phase)
                 for run in gl.static_range(4):
-                    left = widen(codes[span], groups[span][:, None], run, spans, C)
+                    left = _widen(codes[span], groups[span][:, None], run, spans, C)
                     right = spans.index(x_slot).slice(32 * run, 32, 1).permute([1, 0])
                     acc = warpgroup_mma(left, right, sums, is_async=True)
                     # The assembler runs products one by one unless all have ended when the loop turns.

@@ -1,4 +1,4 @@
-"""What both kernels do with a tile of weights: fetch it, widen it, and store its sums.
+"""What both kernels do with a tile of weights: fetch it, read it, and store its sums.
 
 A tile's depth comes in slices of two spans, which fill a line of 128 bytes. In a gated GEMM it has two parts,
 the gate and its partner. Registers hold those in alternating bands of 8 rows, which leaves each pair of sums
@@ -13,8 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.async_loads import tma_load
+from llmctl.runtime.kernels.rings import next_slot
+from llmctl.runtime.kernels.tuning import int4 as tuning
 
-SLICE = gl.constexpr(256)
+SLICE = gl.constexpr(tuning.SLICE)
 TOGETHER = gl.constexpr(16)
 """So many tiles of rows are walked together, so that neighbours share the L2 cache."""
 
@@ -28,33 +30,19 @@ class Constants(NamedTuple):
     TEAMS: gl.constexpr
     STAGES: gl.constexpr
     INPUT_STAGES: gl.constexpr
+    STEPS: gl.constexpr
+    """With few rows, those of a program's share of the depth."""
     REGISTERS: gl.constexpr
     """Of a thread that multiplies many rows."""
     PARTS: gl.constexpr
     GELU: gl.constexpr
     SMOOTHED: gl.constexpr
     WIDEN: gl.constexpr
-    """PTX from widening.py."""
+    """With many rows, PTX from widening.py."""
+    BOOST: gl.constexpr
+    """With few rows, a factor for the input that keeps its products with the codes within float32's range."""
     GAIN: gl.constexpr
-    """By so much its weights are too small."""
-
-
-@gluon.jit
-def buffers(source, COUNT: gl.constexpr):
-    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_type.shape, source.layout)  # noqa: RUF005
-
-
-@gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    each = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(each.index(index), count=ARRIVALS)
-    return each
-
-
-@gluon.jit
-def next_slot(slot, phase, STAGES: gl.constexpr):
-    return gl.where(slot == STAGES - 1, 0, slot + 1), gl.where(slot == STAGES - 1, 1 - phase, phase)
+    """By so much the sums are too small."""
 
 
 @gluon.jit
@@ -124,12 +112,6 @@ def read_groups(scales, like):
     return gl.convert_layout(first, LAYOUT, assert_trivial=True), gl.convert_layout(
         second, LAYOUT, assert_trivial=True
     )
-
-
-@gluon.jit
-def widen(codes, groups, RUN: gl.constexpr, like, C):
-    shift = gl.full(codes.shape, 4 * RUN, gl.int32, codes.type.layout)
-    return gl.inline_asm_elementwise(C.WIDEN, "=r,r,r,r,r,r", [codes, groups, shift], like.dtype, True, 2)
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ from llmctl.runtime.kernels.hopper_prefill.loader import load_tiles
 from llmctl.runtime.kernels.hopper_prefill.rows import load_queries, product_layout, store_outputs
 from llmctl.runtime.kernels.hopper_prefill.softmax import by_row, by_row_unless_ones, no_keys_yet, softmax
 from llmctl.runtime.kernels.hopper_prefill.tasks import ROWS, first_key, task, tiles_of
+from llmctl.runtime.kernels.rings import barriers
 
 
 @gluon.constexpr_function
@@ -103,14 +104,6 @@ def _buffers(COUNT: gl.constexpr, HEIGHT: gl.constexpr, dtype: gl.constexpr, C):
     return gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, C.DIMS], layout)
 
 
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers
-
-
 @gluon.jit(do_not_specialize=["num_spans"])
 def hopper_prefill_kernel(
     out, qkv, cache, positions, blocks, spans, num_spans, rope, qk_norm, sink_logits,
@@ -121,7 +114,7 @@ def hopper_prefill_kernel(
     SCORED: gl.constexpr = gl.float8e4nv if C.SPLIT else WIDE
     queries = _buffers(4 if C.SPLIT else 2, ROWS, SCORED, C)
     keys, values = _buffers(C.STAGES, C.KEYS, SCORED, C), _buffers(C.STAGES, C.KEYS, WIDE, C)
-    ring, turns = (keys, values, _barriers(C.STAGES, 1), _barriers(C.STAGES, 2)), _barriers(2, 1)
+    ring, turns = (keys, values, barriers(C.STAGES, 1), barriers(C.STAGES, 2)), barriers(2, 1)
     step, source = (spans, num_spans, positions), (qkv, rope, qk_norm, q_gain, eps)
     scales = score_scale, out_scale, gate_gain
     gl.warp_specialize(

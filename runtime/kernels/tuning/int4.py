@@ -1,17 +1,22 @@
 """The 4-bit GEMMs' settings."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.common import is_hopper, multiprocessors
+from llmctl.runtime.kernels.shares import share_of
 from llmctl.runtime.kernels.tuning.streaming import is_aligned
 from llmctl.runtime.weights.int4 import Int4Linear
 from llmctl.runtime.weights.nvfp4 import Nvfp4Linear
 from llmctl.runtime.weights.spans import RUN, SPAN
 
 SLICE = 2 * SPAN
+MOST_STAGED = 2**15
+"""The values of the input that Hopper's kernel for few rows may keep in a multiprocessor's shared memory."""
 
 
 class Int4Tiles(NamedTuple):
@@ -75,6 +80,12 @@ class HopperInt4Tiles(NamedTuple):
     """With few rows, a program lets the next kernel start so many steps before its end. With many, it does
     once it has asked for all its input. With -1 it never does, so a norm's programs don't crowd together."""
 
+    def spread(self, x: torch.Tensor, linear: Int4Linear) -> tuple[int, int, int]:
+        """The number of tiles, that of the places for programs, and a program's share of the depth."""
+        total = cdiv(len(x), self.rows) * cdiv(linear.width, self.columns)
+        places = multiprocessors(x.device) * self.resident
+        return total, places, share_of(linear.depth, self.slices * SLICE, self.splits, places, total)
+
 
 HopperTier = tuple[HopperInt4Tiles | None, ...]
 
@@ -89,14 +100,30 @@ def _split_tier(rows: int) -> HopperTier:
     )
 
 
-_HALVED = HopperInt4Tiles(8, 64, 2, 4, slices=4, splits=2, release=2)
-_THIN = HopperInt4Tiles(8, 16, 1, 6, slices=4, resident=3, registers=80, release=2)
+_T = partial(HopperInt4Tiles, release=4)
 _SQUARE = HopperInt4Tiles(128, 128, 2, 4, 4, registers=136)
 _SPLIT_SQUARE = _SQUARE._replace(splits=4, release=-1)
 _LARGE = HopperInt4Tiles(128, 256, 2, 2, 4, registers=168)
 # Up to so many rows: the tiles for an ordinary, a deep, a wide and a gated GEMM. None leaves it to cuBLAS.
 HOPPER_INT4_TIERS: dict[int, HopperTier] = {
-    8: (_HALVED, _HALVED, _THIN, HopperInt4Tiles(8, 128, 2, 4, 8, resident=2, registers=80)),
+    1: (
+        _T(1, 32, 1, 1, slices=16, registers=80),
+        _T(1, 32, 1, 4, slices=8, registers=64),
+        _T(1, 16, 1, 4, slices=4, resident=3, registers=48),
+        _T(1, 32, 1, 2, slices=4, resident=4, registers=56),
+    ),
+    4: (
+        _T(4, 32, 1, 1, slices=16, registers=80),
+        _T(4, 128, 4, 4, slices=2, splits=4, registers=80),
+        _T(4, 16, 1, 3, slices=8, registers=64),
+        _T(4, 32, 1, 2, slices=8, resident=2, registers=80),
+    ),
+    8: (
+        _T(8, 32, 1, 2, slices=8, registers=80),
+        _T(8, 128, 4, 4, slices=2, splits=4, registers=80),
+        _T(8, 16, 1, 3, slices=8, registers=64),
+        _T(8, 32, 1, 4, slices=8, registers=80),
+    ),
     **{rows: _split_tier(rows) for rows in (16, 32, 64)},
     128: (_SPLIT_SQUARE, _SPLIT_SQUARE, _SPLIT_SQUARE, _SQUARE),
     256: (_SPLIT_SQUARE, _SPLIT_SQUARE, _SPLIT_SQUARE, _LARGE),
@@ -110,6 +137,14 @@ def hopper_int4_tiles(x: torch.Tensor, linear: Int4Linear, gated: bool) -> Hoppe
     is_regular = linear.group_size == SPAN and linear.depth % SLICE == 0 and linear.width % 16 == 0
     if not (len(x) and is_regular and is_hopper(x.device) and all(map(is_aligned, (x, *linear.tensors)))):
         return None
-    tier = next(tiles for rows, tiles in HOPPER_INT4_TIERS.items() if len(x) <= rows)
     is_wide, is_deep = linear.width > 32 * multiprocessors(x.device), linear.depth > 2 * linear.width
-    return tier[3 if gated else 2 if is_wide else 1 if is_deep else 0]
+    role = 3 if gated else 2 if is_wide else 1 if is_deep else 0
+    return next(
+        tiles
+        for rows, tier in HOPPER_INT4_TIERS.items()
+        if len(x) <= rows and (not (tiles := tier[role]) or _has_room(tiles, x, linear))
+    )
+
+
+def _has_room(tiles: HopperInt4Tiles, x: torch.Tensor, linear: Int4Linear) -> bool:
+    return bool(tiles.input_stages) or tiles.rows * tiles.spread(x, linear)[2] * tiles.resident <= MOST_STAGED
