@@ -58,6 +58,12 @@ def launch_dependents():
     assert own.has_waited
 
 
+def prefetch_bytes(starts, size):
+    assert size % 16 == 0
+    assert not (starts.at % 16).any()
+    load(starts), load(starts + (size - 1))
+
+
 def run(function, arguments, program, grid, has_waited=False):
     own.program, own.grid, own.has_waited, own.products, own.copies = program, grid, has_waited, [], []
     function(*arguments)
@@ -137,6 +143,7 @@ STAND_INS = {
     **dict.fromkeys(("await_inputs", "gdc_wait"), await_inputs),
     "hopper": SimpleNamespace(**HOPPER),
     "gdc_launch_dependents": launch_dependents,
+    "prefetch_bytes": prefetch_bytes,
     "prefetch": lambda pointer: load(Pointer(pointer.memory, pointer.at)),
 }
 

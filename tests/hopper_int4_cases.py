@@ -32,12 +32,28 @@ each_option = pytest.mark.parametrize(
 )
 
 
-def error_of(count, width, depth, dtype, device, *, gated=False, gelu=False, **options):
-    """The input's storage goes on with rows of NaN."""
+each_magnitude = pytest.mark.parametrize(
+    ("dtype", "gain", "outlier"),
+    [
+        (torch.bfloat16, 1e-9, 1),
+        (torch.bfloat16, 1e9, 1),
+        (torch.bfloat16, 1, 3000),
+        (torch.float16, 1e-2, 1),
+        (torch.float16, 1e2, 1),
+        (torch.float16, 1, 1000),
+    ],
+)
+"""With few rows, the products of codes are tiny, and the zeros are taken from their sums."""
+
+
+def error_of(count, width, depth, dtype, device, *, gated=False, gelu=False, gain=1, outlier=1, **options):
+    """The input's storage goes on with rows of NaN. The weights that follow are fewer than are fetched."""
     linear, matrix = int4_case(width, depth, 128, dtype, device, **options)
     linear, ops = replace(linear, gelu=gelu), GpuOps(dtype, device)
     x = torch.full((count + 2, depth), torch.nan, dtype=dtype, device=device)[:count]
-    x.copy_(random_tensor((count, depth), dtype, device))
+    x.copy_(random_tensor((count, depth), dtype, device) * gain)
+    x[:, 3] *= outlier
+    ops.expect({linear: torch.zeros(70_001, dtype=torch.uint8, device=device)})
     assert hopper_int4_tiles(x, linear, gated)
     expected = x.float() @ matrix.T + (0 if linear.bias is None else linear.bias)
     if gated:

@@ -100,6 +100,7 @@ def step_trial(name: str, layers: int, rows: int, tier: Tier) -> Trial:
 
 def changes(tiles: Tiles) -> Iterator[dict[str, Any]]:
     yield from ({"release": steps} for steps in (-1, 0, 4, 8, 1000) if steps != tiles.release)
+    yield from ({"ahead": size} for size in (0, 16, 32, 48, 64, 96) if size != tiles.ahead)
     yield from ({"stages": stages} for stages in (tiles.stages - 1, tiles.stages + 1))
     yield {"resident": 2, "stages": max(2, tiles.stages // 2)}
     if isinstance(tiles, StreamTiles):
@@ -125,7 +126,7 @@ def steps(name: str, counts: tuple[int, ...], quick: bool) -> Candidates:
 fp8 = partial(steps, "fp8", (1, 8, 16, 32, 64))
 qwen = partial(steps, "qwen", (1,))
 bf16 = partial(steps, "bf16", (1, 32))
-int4 = partial(steps, "int4", (1, 8, 16, 32, 64, 128, 256))
+int4 = partial(steps, "int4", (1, 4, 8, 16, 32, 64, 128, 256))
 
 if __name__ == "__main__":
     main("tools.tune_streaming", list(MODELS))

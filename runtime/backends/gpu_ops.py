@@ -1,5 +1,7 @@
 """The decoder's operations on a GPU: our kernels, and the GEMMs that each weight type brings."""
 
+from collections.abc import Mapping
+
 import torch
 
 from llmctl.runtime.backends.plain_ops import PlainOps
@@ -24,6 +26,10 @@ class GpuOps(PlainOps):
         self.fused_norm, self.fused_swiglu = norm.add_norm, activation.swiglu
         self._gemms = {kind: make(dtype, device) for kind, make in GPU_GEMMS.items()}
         self._no_kernels: GpuGemm = GpuGemm(dtype, device)
+
+    def expect(self, successors: Mapping[Linear, torch.Tensor]) -> None:
+        for gemm in self._gemms.values():
+            gemm.successors = successors
 
     def _gemm(self, linear: Linear) -> GpuGemm:
         return self._gemms.get(type(linear), self._no_kernels)

@@ -45,6 +45,9 @@ class PlainOps:
         self.state: Mapping[str, torch.Tensor] = {}
         self.fused_norm, self.fused_swiglu = add_norm, swiglu
 
+    def expect(self, successors: Mapping[Linear, torch.Tensor]) -> None:
+        """Learn which weights follow each GEMM's own. Only a GPU's kernels have a use for that."""
+
     def embed(self, table: torch.Tensor) -> torch.Tensor:
         return table.index_select(0, self.state["token_ids"])
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from llmctl.runtime.backends.compiled_ops import compile_ops
+from llmctl.runtime.backends.gemm_order import gemm_order, successors
 from llmctl.runtime.backends.plain_ops import PlainOps
 from llmctl.runtime.lora.ops import with_adapters
 from llmctl.runtime.models.decoder import Model, decode, embed, logits_of, run_layers
@@ -47,6 +48,7 @@ class TorchBackend:
             weight.nbytes for weight in {model.embedding, *weights, *self._plugin_weights.values()}
         )
         self._ops = ops_for(setup)
+        self._ops.expect(successors(gemm_order(self.model)))
         self._unadapted: Ops[torch.Tensor] = self._ops
         if setup.options.torch_compile:
             compile_ops(self._ops, setup.device)

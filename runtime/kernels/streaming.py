@@ -7,6 +7,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.common import multiprocessors, new_rows, room_of
 from llmctl.runtime.kernels.epilogue import Epilogue
+from llmctl.runtime.kernels.read_ahead import ahead
 from llmctl.runtime.kernels.shares import share_of
 from llmctl.runtime.kernels.streaming_gemm import streaming_gemm_kernel
 from llmctl.runtime.kernels.tuning.streaming import BAND, StreamTiles
@@ -20,6 +21,7 @@ def streaming_gemm(
     tiles: StreamTiles,
     epilogue: Epilogue | None = None,
     gelu: bool = False,
+    following: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """As `linear.linear`, except that a split depth gives the result in shares, for `shares.summed`."""
     (count, inputs), halves, slices = x.shape, len(scales), tiles.slices
@@ -37,10 +39,11 @@ def streaming_gemm(
     weights = _swizzled(weight, [*shape, depth], strides, [*block, step])
     rows = min(room_of(x), tiles.rows)
     source = _swizzled(x, [slices, rows, depth], [depth, inputs, 1], [slices, tiles.rows, step])
-    streaming_gemm_kernel[(cdiv(across, cdiv(across, places)), splits)](
+    grid = cdiv(across, cdiv(across, places)), splits
+    streaming_gemm_kernel[grid](
         out, source, weights, *(epilogue or Epilogue()), count, scales[0], scales[-1],
-        width, depth, share, tiles.release, halves == 2, gelu, tiles.stages,
-        num_warps=tiles.warps, launch_pdl=True,
+        width, depth, share, tiles.release, *ahead(following, weight, tiles.ahead, grid),
+        halves == 2, gelu, tiles.stages, num_warps=tiles.warps, launch_pdl=True,
     )  # fmt: skip
     return out
 

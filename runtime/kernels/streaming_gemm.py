@@ -15,6 +15,7 @@ from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.async_loads import tma_load
 from llmctl.runtime.kernels.common import narrow
 from llmctl.runtime.kernels.epilogue import finish
+from llmctl.runtime.kernels.read_ahead import read_ahead
 from llmctl.runtime.kernels.rings import barriers, buffers, next_slot
 
 
@@ -50,10 +51,10 @@ def _places(lanes, tile, width, weight):
     return gl.minimum(tile + lanes // (PARTS * BAND) * BAND + lanes % BAND, width - 1), lanes // BAND % PARTS
 
 
-@gluon.jit(do_not_specialize=["count", "share", "release"])
+@gluon.jit(do_not_specialize=["count", "share", "release", "ahead"])
 def streaming_gemm_kernel(
     out, x, weight, row_scales, column_scales, bias, bias_gain, count, scale, up_scale,
-    width, depth, share, release,
+    width, depth, share, release, following, ahead,
     GATED: gl.constexpr, GELU: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """The weights are the left operand, so a tile has 64 rows of them or more, and as few as 8 of the input.
@@ -110,6 +111,8 @@ def streaming_gemm_kernel(
             tma_load(x, [0, 0, at], full.index(slot), x_ring.index(slot), wanted)
             if wanted:
                 column, at = _next_step(column, at, first, last, STEP, OUTPUTS)
+            if steps_left == 0:
+                read_ahead(following, ahead)
             slot, phase = next_slot(slot, phase, STAGES)
 
         sums = hopper.warpgroup_mma_wait(0, [acc])

@@ -16,7 +16,7 @@ from llmctl.runtime.artifact.program import (
     inputs_of,
     outputs_of,
 )
-from llmctl.runtime.backends.tensorrt.gemm_weights import gemm_weights
+from llmctl.runtime.backends.gemm_order import gemm_order, successors
 from llmctl.runtime.backends.tensorrt.padding import empty, padded_rows, with_bounds
 from llmctl.runtime.backends.tensorrt.plans import Plans
 from llmctl.runtime.backends.tensorrt.plugin import step_state
@@ -46,7 +46,9 @@ class TensorRTBackend:
         self._plugin_weights = reader.plugin_weights()
         names = {step.weights for step in program.steps if isinstance(step, RunGemm)}
         self.embedding, self._ops = reader.embedding().clone(), ops_for(setup)
-        self._gemms = gemm_weights(reader.model(self.embedding), names) if names else {}
+        order = gemm_order(reader.model(self.embedding), names) if names else []
+        self._gemms = {linear.name: linear for linear in order if linear}
+        self._ops.expect(successors(order))
         # The step's own vectors may be slices of a larger buffer, neither aligned nor long enough.
         self._vectors = {
             name: torch.zeros(program.max_rows, dtype=torch.int32, device=setup.device)

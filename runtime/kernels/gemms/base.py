@@ -1,5 +1,6 @@
 """How a weight type's GEMM runs on a GPU."""
 
+from collections.abc import Mapping
 from typing import Generic, TypeVar
 
 import torch
@@ -19,6 +20,8 @@ class GpuGemm(Generic[Weights]):
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
+        self.successors: Mapping[Linear, torch.Tensor] = {}
+        """The weights that follow a GEMM's own, which its kernel may start to fetch."""
 
     def plain(self, x: torch.Tensor, linear: Weights) -> torch.Tensor:
         """The GEMM with its bias. A kernel that splits the depth may return shares: see shares.py."""

@@ -30,7 +30,8 @@ class FusedGemm(GpuGemm[Weights]):
             return None
         if stream := stream_tiles(x, linear, gated):
             x, epilogue = self._operands(x, linear)
-            return streaming_gemm(x, linear.weight, scales, dtype, stream, epilogue, linear.gelu)
+            following = self.successors.get(linear)
+            return streaming_gemm(x, linear.weight, scales, dtype, stream, epilogue, linear.gelu, following)
         is_bare = linear.bias is None and len(linear.tensors) == 1 and dtype == linear.weight.dtype
         tiles = linear_tiles(len(x), linear.weight, gated, is_bare)
         if tiles and is_aligned(x) and is_aligned(linear.weight):

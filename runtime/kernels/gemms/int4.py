@@ -25,6 +25,6 @@ class Int4Gemm(GpuGemm[int4.Packed]):
 
     def _ours(self, x: torch.Tensor, linear: int4.Packed, *, gated: bool) -> torch.Tensor | None:
         if isinstance(linear, Int4Linear) and (hoppers := hopper_int4_tiles(x, linear, gated)):
-            return hopper_int4_gemm(x, linear, hoppers, gated)
+            return hopper_int4_gemm(x, linear, hoppers, gated, self.successors.get(linear))
         tiles = int4_tiles(len(x), linear, gated)
         return int4.linear(x, linear, tiles, gate=gated) if tiles else None

@@ -22,6 +22,7 @@ from llmctl.runtime.kernels.hopper_int4.tiles import (
     store_sums,
     work_of,
 )
+from llmctl.runtime.kernels.read_ahead import read_ahead
 from llmctl.runtime.kernels.rings import barriers, buffers, next_slot
 
 MASK = gl.constexpr("{.reg .b32 code; shr.u32 code, $1, $3; and.b32 $0, code, $2;}")
@@ -30,7 +31,7 @@ MASK = gl.constexpr("{.reg .b32 code; shr.u32 code, $1, $3; and.b32 $0, code, $2
 
 @gluon.jit
 def _stage_input(source, first, staged, C):
-    """Also sums each span, for its zero. Beyond the input's ends it repeats values, which count for nothing."""
+    """Also sums each span, for its zero. Beyond the input's ends it repeats values that have no effect."""
     x, smoothing, count, depth = source
     LINES: gl.constexpr = C.SLICES * C.ROWS
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 1, 32], [C.SLICES, C.TEAMS, 1], [2, 1, 0])
@@ -110,13 +111,20 @@ def _sum_slices(acc, C):
 
 
 @gluon.jit
+def _count_steps(work, C):
+    """Those of a tile, and all of this program's."""
+    tiles, depths, _ = work
+    steps = gl.cdiv(depths[1] - depths[0], C.SLICES * SLICE)
+    return steps, steps * gl.cdiv(tiles[1] - tiles[0], tiles[2])
+
+
+@gluon.jit
 def _multiply(target, source, ring, staged, work, release, C):
     words, scales, filled, emptied = ring
-    tiles, first, last = work[0], work[1][0], work[1][1]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [C.SLICES, C.TEAMS, 1], [1, 16, 8])
-    steps = gl.cdiv(last - first, C.SLICES * SLICE)
-    steps_left, slot, phase = gl.cdiv(tiles[1] - tiles[0], tiles[2]) * steps, 0, 0
-    _stage_input(source, first, staged, C)
+    steps, steps_left = _count_steps(work, C)
+    tiles, slot, phase = work[0], 0, 0
+    _stage_input(source, work[1][0], staged, C)
     for tile in range(tiles[0], tiles[1], tiles[2]):
         acc = gl.zeros([C.SLICES, C.COLUMNS, C.ROWS], gl.float32, SUMS)
         for step in range(steps):
@@ -132,8 +140,18 @@ def _multiply(target, source, ring, staged, work, release, C):
         store_sums(target, _sum_slices(acc, C), corner(tile, work, C)[0], 0, C)
 
 
-@gluon.jit(do_not_specialize=["count", "share", "release"])
-def few_rows_gemm_kernel(out, x, smoothing, weight, groups, bias, count, width, depth, share, release, C):
+@gluon.jit
+def _load(weight, groups, ring, work, following, ahead, C):
+    load_weights(weight, groups, ring, work, gl.constexpr(1), C)
+    last = _count_steps(work, C)[1] - 1
+    mbarrier.wait(ring[2].index(last % C.STAGES), last // C.STAGES % 2)
+    read_ahead(following, ahead)
+
+
+@gluon.jit(do_not_specialize=["count", "share", "release", "ahead"])
+def few_rows_gemm_kernel(
+    out, x, smoothing, weight, groups, bias, count, width, depth, share, release, following, ahead, C
+):
     """Warps take a slice each, or several share its columns. A program has a `share` of the depth."""
     LINES: gl.constexpr = C.SLICES * C.ROWS
     ring = buffers(weight, C.STAGES), buffers(groups, C.STAGES), barriers(C.STAGES, 1), barriers(C.STAGES, 1)
@@ -147,7 +165,7 @@ def few_rows_gemm_kernel(out, x, smoothing, weight, groups, bias, count, width, 
     gl.warp_specialize(
         [
             (_multiply, (target, (x, smoothing, count, depth), ring, (inputs, totals), work, release, C)),
-            (load_weights, (weight, groups, ring, work, gl.constexpr(1), C)),
+            (_load, (weight, groups, ring, work, following, ahead, C)),
         ],
         [1],
         [24],

@@ -13,6 +13,7 @@ from llmctl.runtime.kernels.hopper_int4.few_rows import few_rows_gemm_kernel
 from llmctl.runtime.kernels.hopper_int4.many_rows import many_rows_gemm_kernel
 from llmctl.runtime.kernels.hopper_int4.tiles import Constants
 from llmctl.runtime.kernels.int4 import arranged
+from llmctl.runtime.kernels.read_ahead import ahead
 from llmctl.runtime.kernels.tuning.int4 import SLICE, HopperInt4Tiles
 from llmctl.runtime.kernels.widening import int4_widening
 from llmctl.runtime.weights.int4 import Int4Linear
@@ -20,7 +21,11 @@ from llmctl.runtime.weights.spans import SPAN
 
 
 def hopper_int4_gemm(
-    x: torch.Tensor, linear: Int4Linear, tiles: HopperInt4Tiles, gated: bool
+    x: torch.Tensor,
+    linear: Int4Linear,
+    tiles: HopperInt4Tiles,
+    gated: bool,
+    following: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The GEMM, or the gated activation of its halves. A split depth gives shares, for `shares.summed`."""
     count, depth, parts = len(x), linear.depth, 2 if gated else 1
@@ -48,7 +53,8 @@ def hopper_int4_gemm(
     else:
         inputs = (x, linear.smoothing) if smoothed else (arranged(x, linear), x)
         few_rows_gemm_kernel[grid](
-            out, *inputs, *_descriptors(linear, tiles.slices, parts, tiles.columns), *sizes, constants,
+            out, *inputs, *_descriptors(linear, tiles.slices, parts, tiles.columns), *sizes,
+            *ahead(following, linear.weight, tiles.ahead, grid), constants,
             num_warps=tiles.slices * tiles.teams, maxnreg=tiles.registers, launch_pdl=True,
         )  # fmt: skip
     return out

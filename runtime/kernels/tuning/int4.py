@@ -79,6 +79,8 @@ class HopperInt4Tiles(NamedTuple):
     release: int = 0
     """With few rows, a program lets the next kernel start so many steps before its end. With many, it does
     once it has asked for all its input. With -1 it never does, so a norm's programs don't crowd together."""
+    ahead: int = 0
+    """With few rows, the kibibytes of the next GEMM's weights that each program fetches into the L2 cache."""
 
     def spread(self, x: torch.Tensor, linear: Int4Linear) -> tuple[int, int, int]:
         """The number of tiles, that of the places for programs, and a program's share of the depth."""
@@ -107,22 +109,22 @@ _LARGE = HopperInt4Tiles(128, 256, 2, 2, 4, registers=168)
 # Up to so many rows: the tiles for an ordinary, a deep, a wide and a gated GEMM. None leaves it to cuBLAS.
 HOPPER_INT4_TIERS: dict[int, HopperTier] = {
     1: (
-        _T(1, 32, 1, 1, slices=16, registers=80),
-        _T(1, 32, 1, 4, slices=8, registers=64),
-        _T(1, 16, 1, 4, slices=4, resident=3, registers=48),
+        _T(1, 32, 1, 1, slices=16, registers=80, ahead=64),
+        _T(1, 32, 1, 4, slices=8, registers=64, ahead=40),
+        _T(1, 16, 1, 2, slices=4, resident=3, registers=48, ahead=10),
         _T(1, 32, 1, 2, slices=4, resident=4, registers=56),
     ),
     4: (
-        _T(4, 32, 1, 1, slices=16, registers=80),
-        _T(4, 128, 4, 4, slices=2, splits=4, registers=80),
-        _T(4, 16, 1, 3, slices=8, registers=64),
+        _T(4, 32, 1, 1, slices=16, registers=80, ahead=64),
+        _T(4, 128, 4, 4, slices=2, splits=4, registers=80, ahead=32),
+        _T(4, 16, 1, 3, slices=8, registers=64, ahead=32),
         _T(4, 32, 1, 2, slices=8, resident=2, registers=80),
     ),
     8: (
-        _T(8, 32, 1, 2, slices=8, registers=80),
-        _T(8, 128, 4, 4, slices=2, splits=4, registers=80),
-        _T(8, 16, 1, 3, slices=8, registers=64),
-        _T(8, 32, 1, 4, slices=8, registers=80),
+        _T(8, 32, 1, 2, slices=8, registers=80, ahead=64),
+        _T(8, 128, 4, 4, slices=2, splits=4, registers=80, ahead=32),
+        _T(8, 16, 1, 3, slices=8, registers=64, ahead=32),
+        _T(8, 32, 1, 4, slices=8, registers=80, ahead=32),
     ),
     **{rows: _split_tier(rows) for rows in (16, 32, 64)},
     128: (_SPLIT_SQUARE, _SPLIT_SQUARE, _SPLIT_SQUARE, _SQUARE),

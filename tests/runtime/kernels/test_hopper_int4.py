@@ -15,7 +15,7 @@ from llmctl.runtime.kernels.tuning import int4 as tuning
 from llmctl.runtime.kernels.widening import int4_widening
 from llmctl.runtime.weights.int4 import LARGEST_SYMMETRIC_SCALE, Int4Linear
 from tests.gluon_stand_in import Kernel
-from tests.hopper_int4_cases import each_option, each_setting, error_of
+from tests.hopper_int4_cases import each_magnitude, each_option, each_setting, error_of
 from tests.interpreter import mend_interpreter
 from tests.kernel_cases import int4_case
 from tests.ptx import run_on_pairs
@@ -40,6 +40,17 @@ def test_each_setting(count, role):
     if count > 256:
         width, depth = min(width, 272), min(depth, 768)
     assert error_of(count, width, depth, F16, CPU, gated=role == 3, biased=True) < 1e-3
+
+
+@each_magnitude
+def test_inputs_of_any_magnitude(dtype, gain, outlier):
+    assert error_of(1, 48, 512, dtype, CPU, gain=gain, outlier=outlier) < (8e-3 if dtype == BF16 else 1e-3)
+
+
+@pytest.mark.parametrize(("depth", "rows"), [(4096, 1), (8192, 1), (16384, 16)])
+def test_an_input_that_shared_memory_cannot_hold_gets_a_later_tier(depth, rows):
+    x, linear = torch.zeros(1, depth, dtype=F16), int4_case(32, depth, 128, F16, CPU)[0]
+    assert tuning.hopper_int4_tiles(x, linear, True).rows == rows
 
 
 @each_option

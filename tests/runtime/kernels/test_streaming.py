@@ -35,6 +35,7 @@ def test_each_setting(kind, count, role):
     x, exact = input_for(linear, count, depth, F16), replace(linear, bias=linear.bias.float())
     assert tuning.stream_tiles(x, linear, gated)
     ours, plain = GpuOps(F16, CPU), PlainOps(torch.float32)
+    ours.expect({linear: torch.zeros(70_001, dtype=torch.uint8)})
     if gated:
         found, expected = ours.gated_linear(x, linear, None), plain.gated_linear(x, exact, None)
     else:
