@@ -1,8 +1,9 @@
 """Runs steps on a GPU without waiting for them, replaying all but the largest as CUDA graphs."""
 
 import time
-from collections.abc import Callable
-from itertools import cycle
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain, cycle
 from typing import Self
 
 import torch
@@ -14,10 +15,11 @@ from llmctl.runtime.executor.cuda_graphs import alias, capture, on_stream
 from llmctl.runtime.executor.draw_graphs import DrawGraphs
 from llmctl.runtime.executor.graph_shapes import graph_shapes
 from llmctl.runtime.executor.probes import logit_error
-from llmctl.runtime.executor.rehearsals import rehearsals, step_of, tree_step
+from llmctl.runtime.executor.rehearsals import decode_rehearsals, rehearsals, step_of, tree_step
 from llmctl.runtime.executor.results import Sampled
 from llmctl.runtime.executor.runner import Runner, Unsampled
 from llmctl.runtime.host.collection import no_collection
+from llmctl.runtime.kernels.launching import compile_ahead
 from llmctl.runtime.lora.pool import AdapterPool
 from llmctl.runtime.models.setup import Setup
 from llmctl.runtime.scheduler.headroom import Headroom, counts_bytes
@@ -63,18 +65,19 @@ class GpuRunner(Runner):
         return Headroom(total, max(before - free, 0), max(free, 0), counts)
 
     def rehearse(self) -> int:
-        setup, graph_bytes, adapted = self.setup, 0, self._expects_adapters
-        device, checkpoint = setup.device, setup.checkpoint
-        torch.cuda.empty_cache()
-        # Graphs share a pool of their own, as large as the largest needs.
-        if shapes := self._shapes_to_capture():
-            reserved = torch.cuda.memory_reserved(device)
-            self.forward(step_of(setup, max(shapes).tokens, decodes_only=True, adapted=adapted))
-            self.sample(SamplePlan()).wait()
-            layers = len(shapes) * checkpoint.config.num_layers * (3 if adapted else 1)
-            graph_bytes = torch.cuda.memory_reserved(device) - reserved + layers * GRAPH_BYTES_PER_LAYER
-            torch.cuda.empty_cache()
-        self._rehearse_kernels()
+        setup = self.setup
+        steps = partial(rehearsals, setup, adapted=self._expects_adapters, edits=not self._drafts)
+
+        def dry_run() -> int:
+            graph_bytes = self._measure_graphs()
+            self._run_all(chain(decode_rehearsals(setup), steps(chains=False)))
+            return graph_bytes
+
+        if setup.options.torch_compile:  # Inductor would tune its kernels on unwritten inputs.
+            graph_bytes = self._measure_graphs()
+        else:
+            graph_bytes = compile_ahead(dry_run, setup.device)
+        self._run_all(steps(chains=bool(self.drafter)))
         return graph_bytes
 
     def allocate(self, plan: MemoryPlan) -> None:
@@ -131,10 +134,23 @@ class GpuRunner(Runner):
 
         return wait
 
-    def _rehearse_kernels(self) -> None:
-        for step, plan in rehearsals(
-            self.setup, adapted=self._expects_adapters, edits=not self._drafts, chains=bool(self.drafter)
-        ):
+    def _measure_graphs(self) -> int:
+        """They share a pool of their own, as large as the largest needs."""
+        setup, adapted = self.setup, self._expects_adapters
+        torch.cuda.empty_cache()
+        if not (shapes := self._shapes_to_capture()):
+            return 0
+        reserved = torch.cuda.memory_reserved(setup.device)
+        self._run_all(
+            [(step_of(setup, max(shapes).tokens, decodes_only=True, adapted=adapted), SamplePlan())]
+        )
+        pool = torch.cuda.memory_reserved(setup.device) - reserved
+        torch.cuda.empty_cache()
+        layers = len(shapes) * setup.checkpoint.config.num_layers * (3 if adapted else 1)
+        return pool + layers * GRAPH_BYTES_PER_LAYER
+
+    def _run_all(self, steps: Iterable[tuple[Step, SamplePlan]]) -> None:
+        for step, plan in steps:
             self.forward(step)
             self.sample(plan).wait()
 

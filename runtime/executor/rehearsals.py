@@ -27,11 +27,8 @@ def rehearsals(
         for tokens in sorted({min(rows, limits.max_num_tokens) for rows in tiers}, reverse=True):
             step = step_of(setup, tokens, adapted=kind)
             yield step, rehearsal(step, setup.checkpoint.config.vocab_size) if edits else SamplePlan()
-    if not setup.options.use_cuda_graph:  # Steps of nothing but decodes have kernels of their own.
-        for rows in sorted(
-            {min(2**bits, limits.max_batch_size, limits.max_num_tokens) for bits in range(3, 8)}
-        ):
-            yield step_of(setup, rows, decodes_only=True), SamplePlan()
+    if not setup.options.use_cuda_graph:
+        yield from decode_rehearsals(setup)
     longest = min(limits.max_num_tokens, limits.max_seq_len)
     if drafts and not drafts.on_device and longest > 1:
         yield tree_step(setup), SamplePlan()
@@ -40,6 +37,13 @@ def rehearsals(
         step, first = step_of(setup, 1), np.zeros(1, np.int64)
         step.chains = Chains(first, first, first)
         yield step, SamplePlan()
+
+
+def decode_rehearsals(setup: Setup) -> Iterator[tuple[Step, SamplePlan]]:
+    """Steps of nothing but decodes have kernels of their own. With CUDA graphs, the captures meet them."""
+    most = min(setup.limits.max_batch_size, setup.limits.max_num_tokens)
+    for rows in sorted({min(2**bits, most) for bits in range(3, 8)}):
+        yield step_of(setup, rows, decodes_only=True), SamplePlan()
 
 
 def step_of(setup: Setup, tokens: int, *, decodes_only: bool = False, adapted: bool = False) -> Step:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.weights.fp8 import FP8
 
 BLOCK = 2048
@@ -44,5 +45,7 @@ def swiglu(
     rows, width = x.shape[0], x.shape[1] // 2
     out = new_rows(x, width, FP8 if scale else x.dtype)
     grid = (rows * triton.cdiv(width, BLOCK),)
-    swiglu_kernel[grid](out, x, gains[0], gains[1] / (scale or 1), width, gelu, BLOCK, **chained(x.device))
+    launch(swiglu_kernel, grid)(
+        out, x, gains[0], gains[1] / (scale or 1), width, gelu, BLOCK, **chained(x.device)
+    )
     return out

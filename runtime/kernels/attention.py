@@ -8,6 +8,7 @@ from triton import next_power_of_2
 from llmctl.runtime.kernels.attention_args import ARRIVALS, AttentionParams, AttentionState
 from llmctl.runtime.kernels.common import chained
 from llmctl.runtime.kernels.decode_attention import decode_attention_kernel, merge_attention_kernel
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.prefill_attention import prefill_attention_kernel
 from llmctl.runtime.kernels.rope_cache import rope_cache_kernel
 from llmctl.runtime.kernels.tuning.attention import (
@@ -49,7 +50,7 @@ def rotate_and_cache(
     qkv = x.new_empty((len(x), x.shape[1] + op.num_kv_heads * op.head_dim)) if op.k_as_v else x
     # A norm undoes a gain before it, except that the gain dwarfs its epsilon.
     v_gain, v_eps = (1.0, op.qk_norm_eps / op.v_gain**2) if op.v_norm else (op.v_gain, None)
-    rope_cache_kernel[(len(x),)](
+    launch(rope_cache_kernel, (len(x),))(
         qkv, x if op.k_as_v else None, step.cache, step.rope, step.positions, step.slots, step.qk_norm,
         len(step.decodes), op.q_gain, op.k_gain, v_gain / v_scale, 1 / k_scale, op.qk_norm_eps, v_eps,
         ROTATED=step.rope.shape[1], Q_TILE=next_power_of_2(op.num_heads),
@@ -71,7 +72,7 @@ def attend_decodes(
     room = (len(step.workspace) - ARRIVALS) // (count * op.num_heads * (shape["DIMS"] + 4))
     splits = max(1, min(tiles.splits, room))
     pairs = qkv.is_cuda and step.cache.dtype == FP8 and op.head_dim == shape["DIMS"] >= 32
-    decode_attention_kernel[(count * op.num_kv_heads, splits)](
+    launch(decode_attention_kernel, (count * op.num_kv_heads, splits))(
         out, qkv, step.cache, step.positions, step.blocks, step.decodes, step.workspace, splits,
         score_scale, out_scale, op.gate_gain or None, step.sink_logits,
         KEYS=min(tiles.keys, shape["PAGE"]), PAIRS=pairs,
@@ -79,7 +80,7 @@ def attend_decodes(
         num_warps=tiles.warps, num_stages=tiles.stages, **shape, **_window(step),
     )  # fmt: skip
     if splits > 1:
-        merge_attention_kernel[(count * op.num_heads,)](
+        launch(merge_attention_kernel, (count * op.num_heads,))(
             out, qkv if op.gate_gain else None, step.workspace, splits, out_scale, op.gate_gain or None,
             op.num_heads, op.num_kv_heads, op.head_dim, shape["DIMS"], MAX_SPLITS,
             **chained(qkv.device),
@@ -100,7 +101,7 @@ def attend_spans(
         attend_spans_on_hopper(op, out, qkv, step, tiles)
         return
     shape = _shape(op, step)
-    prefill_attention_kernel[(len(step.spans) * tiles.pieces * op.num_kv_heads,)](
+    launch(prefill_attention_kernel, (len(step.spans) * tiles.pieces * op.num_kv_heads,))(
         out, qkv, step.cache, step.positions, step.blocks, step.spans,
         step.trees if len(step.trees) else None, *op.scales(step.cache), op.gate_gain or None,
         step.sink_logits,

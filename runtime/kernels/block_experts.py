@@ -17,6 +17,7 @@ from llmctl.runtime.kernels.common import await_inputs, chained
 from llmctl.runtime.kernels.expert_tiles import BlockTiles
 from llmctl.runtime.kernels.group_scales import GROUP, new_groups, quantize_rows
 from llmctl.runtime.kernels.grouped_gemm import Rows, find_tile, most_tiles
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.routing import Routes
 from llmctl.runtime.weights.experts import ExpertWeights
 
@@ -113,12 +114,12 @@ def block_experts(
     (first, second), rows, size = tiles, len(out), GROUP.value
     routing = routes.counts, routes.members, tokens, experts, triton.next_power_of_2(experts)
     codes, scales = new_groups(out, rows, inner)
-    block_gate_up_kernel[(most_tiles(rows, experts, first.rows) * inner // size,)](
+    launch(block_gate_up_kernel, (most_tiles(rows, experts, first.rows) * inner // size,))(
         codes, scales, *x, gate_up.weight, gate_up.block_scales, *routing, top_k, inner, hidden, gelu,
         first.rows, num_warps=first.warps, num_stages=first.stages, **chained(out.device),
     )  # fmt: skip
     shares = hidden // size // math.gcd(hidden // size, triton.next_power_of_2(triton.cdiv(LOOP, inner)))
-    block_down_kernel[(most_tiles(rows, experts, second.rows) * shares,)](
+    launch(block_down_kernel, (most_tiles(rows, experts, second.rows) * shares,))(
         out, TensorDescriptor.from_tensor(codes, [second.rows, size]), scales,
         TensorDescriptor.from_tensor(down.weight.view(-1, inner), [size, size]), down.block_scales,
         *routing, hidden, inner, second.rows, shares, second.stages,

@@ -13,6 +13,7 @@ from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained
 from llmctl.runtime.kernels.expert_tiles import GemvTiles
 from llmctl.runtime.kernels.group_scales import GROUP, quantize_rows
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.routing import Routes
 from llmctl.runtime.weights.experts import ExpertWeights
 
@@ -89,7 +90,7 @@ def gemv(
 ) -> None:
     """`x` has a row for each of the token's experts, or without routes just one."""
     width, depth = weights.weight.shape[2:]
-    gemv_kernel[(width // tiles.columns,)](
+    launch(gemv_kernel, (width // tiles.columns,))(
         out, x, weights.weight, weights.block_scales, weights.bias,
         routes and routes.choices, routes and routes.gates, width, depth, len(x),
         tiles.columns, triton.next_power_of_2(x.numel() // GROUP.value),
@@ -101,7 +102,7 @@ def gated_gemv(x: torch.Tensor, weights: ExpertWeights, routes: Routes, tiles: G
     """The float32 `[top_k, out]` activations of the token's experts."""
     width, depth = weights.weight.shape[2:]
     out = x.new_empty((routes.choices.numel(), width), dtype=torch.float32)
-    gated_gemv_kernel[(width // tiles.columns, len(out))](
+    launch(gated_gemv_kernel, (width // tiles.columns, len(out)))(
         out, x, weights.weight, weights.block_scales, routes.choices, width, depth,
         tiles.columns, triton.next_power_of_2(depth // GROUP.value),
         num_warps=tiles.warps, **chained(x.device),

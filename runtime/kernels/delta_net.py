@@ -11,6 +11,7 @@ from llmctl.runtime.kernels.delta_args import DeltaNetParams, DeltaNetState
 from llmctl.runtime.kernels.delta_chunked import delta_conv_kernel, delta_list_kernel, delta_solve_kernel
 from llmctl.runtime.kernels.delta_recurrent import SHORT_CHUNK, delta_decode_kernel, delta_short_kernel
 from llmctl.runtime.kernels.delta_scan import delta_finish_kernel, delta_scan_kernel
+from llmctl.runtime.kernels.launching import launch
 
 
 class TokenTiles(NamedTuple):
@@ -118,7 +119,7 @@ class Launch:
 
     def decode(self) -> None:
         op, step, tiles = self.op, self.step, self.tiles.decode
-        delta_decode_kernel[(op.num_value_heads, len(step.decodes))](
+        launch(delta_decode_kernel, (op.num_value_heads, len(step.decodes)))(
             self.out, self.x, step.gates, step.conv_state, step.delta_state, step.decodes,
             step.conv_weight, step.decay_weight, step.norm_weight, step.positions, *self._gains, *self._norm,
             TAPS=op.conv_width, KEYS=self._keys, VALUES=self._values,
@@ -127,7 +128,7 @@ class Launch:
 
     def short(self) -> None:
         op, step, tiles = self.op, self.step, self.tiles.short
-        delta_short_kernel[(op.num_value_heads, min(self._num_chunks, tiles.lanes))](
+        launch(delta_short_kernel, (op.num_value_heads, min(self._num_chunks, tiles.lanes)))(
             self.out, self.x, step.gates, step.conv_state, step.delta_state, step.chunks,
             step.conv_weight, step.decay_weight, step.norm_weight, step.positions, self._num_chunks,
             *self._gains, *self._norm, TAPS=op.conv_width, KEYS=self._keys, VALUES=self._values,
@@ -135,14 +136,14 @@ class Launch:
         )  # fmt: skip
 
     def list_tiles(self) -> None:
-        delta_list_kernel[(self._most_tiles(),)](
+        launch(delta_list_kernel, (self._most_tiles(),))(
             self.scratch.listing, self.step.chunks, self.step.positions, self._num_chunks,
             TILE=self.tiles.solve.rows, num_warps=1, **chained(self.x.device),
         )  # fmt: skip
 
     def conv(self) -> None:
         op, step, tiles = self.op, self.step, self.tiles.conv
-        delta_conv_kernel[(2 * op.num_key_heads + op.num_value_heads, self._usual_tiles())](
+        launch(delta_conv_kernel, (2 * op.num_key_heads + op.num_value_heads, self._usual_tiles()))(
             self.scratch.mixed, self.scratch.listing, self.x, step.conv_state, step.conv_weight, op.qkv_gain,
             TAPS=op.conv_width, DIMS=max(self._keys, self._values), ROWS=tiles.rows,
             num_warps=tiles.warps, num_stages=1, maxnreg=tiles.registers, **self._shape,
@@ -150,7 +151,7 @@ class Launch:
 
     def solve(self) -> None:
         tiles = self.tiles.solve
-        delta_solve_kernel[(self.op.num_value_heads, self._usual_tiles())](
+        launch(delta_solve_kernel, (self.op.num_value_heads, self._usual_tiles()))(
             *self.scratch, self.step.gates, self.step.decay_weight, len(self.x),
             self.op.b_gain, self.op.a_gain, KEYS=self._keys, TILE=tiles.rows,
             num_warps=tiles.warps, num_stages=1, maxnreg=tiles.registers, **self._shape,
@@ -160,7 +161,7 @@ class Launch:
         op, step, tiles = self.op, self.step, self.tiles.scan
         values = min(tiles.values, self._values)
         parts = op.num_value_heads * cdiv(op.value_dim, values)
-        delta_scan_kernel[(parts, min(self._num_chunks, tiles.lanes))](
+        launch(delta_scan_kernel, (parts, min(self._num_chunks, tiles.lanes)))(
             *self.scratch, step.delta_state, step.chunks, step.positions, len(self.x),
             KEYS=self._keys, VALUES=values, TILE=self.tiles.solve.rows, STAGES=tiles.stages,
             num_warps=tiles.warps, num_stages=1, **self._shape,
@@ -168,7 +169,7 @@ class Launch:
 
     def finish(self) -> None:
         step = self.step
-        delta_finish_kernel[(self._chunk_rows,)](
+        launch(delta_finish_kernel, (self._chunk_rows,))(
             self.out, self.scratch.mixed, self.x, step.conv_state, step.chunks, step.norm_weight,
             step.positions, self._num_chunks, len(step.decodes), *self._norm,
             TAPS=self.op.conv_width, VALUES=self._values, num_warps=self.tiles.finish, **self._shape,

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.scheduler import drafting
 from llmctl.runtime.scheduler.sample_plan import Proposal
 
@@ -68,15 +69,17 @@ def ngram_kernel(
 
 def write_runs(buffer: torch.Tensor, place: int, count: int, block_size: int) -> None:
     """See `llmctl.runtime.executor.late_words`."""
-    runs_kernel[(count,)](buffer, place, block_size)
+    launch(runs_kernel, (count,))(buffer, place, block_size)
 
 
 def accept(lanes: torch.Tensor, table: torch.Tensor, draws: torch.Tensor) -> None:
     """See `llmctl.runtime.executor.drafter.accept_reference`."""
-    accept_kernel[(len(lanes),)](lanes, table, draws, lanes.shape[1], (table.shape[1] - Proposal.ROWS) // 2)
+    launch(accept_kernel, (len(lanes),))(
+        lanes, table, draws, lanes.shape[1], (table.shape[1] - Proposal.ROWS) // 2
+    )
 
 
 def draft_ngrams(lanes: torch.Tensor, history: torch.Tensor, table: torch.Tensor, longest: int) -> None:
     """See `llmctl.runtime.executor.drafters.ngram.draft_reference`."""
     widths = history.shape[1], lanes.shape[1], table.shape[1]
-    ngram_kernel[(len(lanes),)](lanes, history, table, *widths, longest, 2048, num_warps=8)
+    launch(ngram_kernel, (len(lanes),))(lanes, history, table, *widths, longest, 2048, num_warps=8)

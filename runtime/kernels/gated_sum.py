@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained
+from llmctl.runtime.kernels.launching import launch
 
 BLOCK = 2048
 
@@ -21,4 +22,6 @@ def gated_sum_kernel(out, x, y, gates, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 
 def gated_sum(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor, gates: torch.Tensor) -> None:
     rows, width = x.shape
-    gated_sum_kernel[(rows, triton.cdiv(width, BLOCK))](out, x, y, gates, width, BLOCK, **chained(x.device))
+    launch(gated_sum_kernel, (rows, triton.cdiv(width, BLOCK)))(
+        out, x, y, gates, width, BLOCK, **chained(x.device)
+    )

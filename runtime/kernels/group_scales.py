@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.weights import activations, fp8_groups
 from llmctl.runtime.weights.fp8 import FP8
 
@@ -54,7 +55,7 @@ def quantize_groups(x: torch.Tensor, *, for_cublas: bool = False) -> tuple[torch
     rows, width = x.shape
     out, scales = new_groups(x, triton.cdiv(rows, 4) * 4 if for_cublas else rows, width)
     scales, count = scales.view(-1, len(out)).T if for_cublas else scales, rows * scales.shape[1]
-    quantize_groups_kernel[(triton.cdiv(count, GROUPS_PER_PROGRAM),)](
+    launch(quantize_groups_kernel, (triton.cdiv(count, GROUPS_PER_PROGRAM),))(
         out, scales, x, count, *scales.stride(), width, GROUPS_PER_PROGRAM, **chained(x.device)
     )
     return out, scales

@@ -16,6 +16,7 @@ from llmctl.runtime.kernels.common import await_inputs, chained, narrow
 from llmctl.runtime.kernels.expert_tiles import GemmTiles
 from llmctl.runtime.kernels.gemm_tile import multiply
 from llmctl.runtime.kernels.group_scales import quantize_rows
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.routing import Routes
 from llmctl.runtime.weights.experts import Encoding, ExpertWeights
 
@@ -146,7 +147,7 @@ def grouped_gemm(
     if tma:
         box = [tiles.columns, tiles.step if weights.block_scales is None else 128]
         weight = TensorDescriptor.from_tensor(weights.weight.view(-1, depth), box)
-    grouped_gemm_kernel[(most_tiles(rows, experts, tiles.rows) * triton.cdiv(width, tiles.columns),)](
+    launch(grouped_gemm_kernel, (most_tiles(rows, experts, tiles.rows) * triton.cdiv(width, tiles.columns),))(
         *out, *x, weight, weights.scales, weights.block_scales,
         weights.input_scales, weights.exponents, groups, weights.bias, counts, members, tokens,
         experts, triton.next_power_of_2(experts), top_k, width, depth, parts == 2, *activation,

@@ -10,6 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.tuning.int4 import Int4Tiles
 from llmctl.runtime.kernels.widening import widen
 from llmctl.runtime.weights.int4 import Int4Linear
@@ -131,7 +132,7 @@ def arranged(x: torch.Tensor, weights: Packed) -> torch.Tensor:
     if isinstance(weights, Nvfp4Linear) or (weights.order is None and weights.smoothing is None):
         return x
     out = x.new_empty((len(x), weights.depth))
-    arrange_kernel[(len(x), triton.cdiv(weights.depth, 1024))](
+    launch(arrange_kernel, (len(x), triton.cdiv(weights.depth, 1024)))(
         out, x, weights.order, weights.smoothing, weights.inputs, weights.depth, 1024, **chained(x.device)
     )
     return out
@@ -141,7 +142,7 @@ def unpacked(weights: Packed, dtype: torch.dtype) -> torch.Tensor:
     """A 16-bit copy for one GEMM, which pays where there are so many rows that arithmetic is the limit."""
     out = weights.weight.new_empty((weights.width, weights.depth), dtype=dtype)
     groups, scales, size = _scaling(weights)
-    unpack_kernel[(triton.cdiv(weights.depth, 128), triton.cdiv(weights.width, 64))](
+    launch(unpack_kernel, (triton.cdiv(weights.depth, 128), triton.cdiv(weights.width, 64)))(
         out, weights.weight, groups, scales, *out.shape, size, 64, out.is_cuda
     )  # fmt: skip
     return out
@@ -151,13 +152,13 @@ def linear(x: torch.Tensor, weights: Packed, tiles: Int4Tiles, *, gate: bool = F
     """The GEMM, or with `gate` the gated activation of its halves."""
     x, parts = arranged(x, weights), 2 if gate else 1
     # Programs that start early crowd onto the first multiprocessors to come free, a loss if they run long.
-    launch = chained(x.device) if tiles.slices > 1 else {"CHAINED": False}
+    options = chained(x.device) if tiles.slices > 1 else {"CHAINED": False}
     count, width = len(x), weights.width // parts
     out, (groups, scales, size) = x.new_empty((count, width)), _scaling(weights)
-    int4_linear_kernel[(triton.cdiv(count, tiles.rows), triton.cdiv(width, tiles.columns // parts))](
+    launch(int4_linear_kernel, (triton.cdiv(count, tiles.rows), triton.cdiv(width, tiles.columns // parts)))(
         out, x, weights.weight, groups, scales, weights.bias, count, tiles.ahead,
         width, weights.depth, size, gate, weights.gelu,
         tiles.rows, tiles.columns, tiles.slices, x.is_cuda,
-        num_warps=tiles.warps, num_stages=tiles.stages, **launch,
+        num_warps=tiles.warps, num_stages=tiles.stages, **options,
     )  # fmt: skip
     return out

@@ -8,6 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained, multiprocessors, narrow, new_rows, room_of
 from llmctl.runtime.kernels.epilogue import Epilogue, finish
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.tuning.linear import LinearTiles
 
 
@@ -59,7 +60,7 @@ def linear(
     shape = (*numbers, width, depth, parts == 2, gelu, tiles.rows, tiles.columns, tiles.step)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages, **chained(x.device)}
     programs = triton.cdiv(count, tiles.rows) * triton.cdiv(width, outputs)
-    tiled_linear_kernel[(min(programs, tiles.resident * multiprocessors(x.device)),)](
+    launch(tiled_linear_kernel, (min(programs, tiles.resident * multiprocessors(x.device)),))(
         TensorDescriptor.from_tensor(out, [tiles.rows, outputs]), *operands(x, weight, parts, tiles),
         *shape, tiles.band, **options,
     )  # fmt: skip

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
 from llmctl.runtime.kernels.tuning.lora import FEW_ROWS, ShrinkTiles, shrink_tiles
 
@@ -159,7 +160,7 @@ def shrink(op: LoraParams, width: int, step: LoraState, tiles: ShrinkTiles) -> i
     # Programs for columns that are not in use would hold up the others, so each takes further ones in turn.
     reach = min(total, 128 if count <= FEW_ROWS else 64)
     grid = splits * parts, triton.cdiv(count, tiles.rows), reach // tiles.columns
-    lora_shrink_kernel[grid](
+    launch(lora_shrink_kernel, grid)(
         step.workspace, step.source, step.pool, step.owners, step.columns, count, *op.scales,
         op.offset, step.pool.shape[1], depth, parts, total, triton.next_power_of_2(total // 64), share,
         tiles.rows, tiles.columns, tiles.step, num_warps=tiles.warps, num_stages=tiles.stages,
@@ -180,7 +181,7 @@ def lora(
         rows, outputs = (32, 64) if count <= FEW_ROWS else (64, 128)
     tiles = sum(triton.cdiv(width, outputs) for width in widths[: 1 if gate else None])
     gate_gain, up_gain, gelu = gate or Gate()
-    lora_expand_kernel[(tiles, triton.cdiv(count, rows))](
+    launch(lora_expand_kernel, (tiles, triton.cdiv(count, rows)))(
         out, y, step.workspace, step.pool, step.columns, count, gate_gain, up_gain,
         op.offset + len(widths) * depth, step.pool.shape[1], op.first_width, op.second_width, y.shape[1],
         len(widths), total, triton.next_power_of_2(total // 64), splits, rows, outputs, bool(gate), gelu,

@@ -7,6 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from llmctl.runtime.kernels.activation import gated
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.linear import operands
 from llmctl.runtime.kernels.lora import Gate, add_term, columns_in_use, load_factors, shrink
 from llmctl.runtime.kernels.lora_args import LoraParams, LoraState
@@ -78,7 +79,7 @@ def lora_linear(
     out = new_rows(x, width, dtype)
     gate_gain, up_gain, gelu = gate or Gate()
     splits = shrink(op, len(weight), step, settings.shrink)
-    lora_linear_kernel[(triton.cdiv(count, tiles.rows) * width // outputs,)](
+    launch(lora_linear_kernel, (triton.cdiv(count, tiles.rows) * width // outputs,))(
         out, *operands(x, weight, halves, tiles),
         step.workspace, step.pool, step.columns, count, scale, gate_gain, up_gain,
         width, depth, op.offset + parts * depth, step.pool.shape[1], op.first_width, op.second_width,

@@ -12,6 +12,7 @@ from llmctl.runtime.kernels.common import await_inputs, chained
 from llmctl.runtime.kernels.expert_tiles import GemvTiles
 from llmctl.runtime.kernels.grouped_gemm import Activation, activate
 from llmctl.runtime.kernels.int4 import prefetch
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.mxfp4 import widen
 from llmctl.runtime.kernels.routing import Routes
 from llmctl.runtime.weights.experts import ExpertWeights
@@ -78,7 +79,7 @@ def mxfp4_gemv(
 ) -> None:
     """Gate and up take one row to a row for each of the token's experts, and down takes those to one."""
     _, parts, width, _ = weights.weight.shape
-    mxfp4_gemv_kernel[(width * parts // tiles.columns, len(out))](
+    launch(mxfp4_gemv_kernel, (width * parts // tiles.columns, len(out)))(
         out, x, weights.weight, weights.exponents, weights.scales, weights.bias, routes.choices, routes.gates,
         width, x.shape[1], parts == 2, *activation, tiles.columns, tiles.warps, tiles.warps // len(x),
         x.is_cuda, num_warps=tiles.warps, num_stages=STAGES, **chained(x.device),

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.shares import load_sum
 from llmctl.runtime.weights.fp8 import FP8
 
@@ -46,7 +47,7 @@ def add_norm(
     block = triton.next_power_of_2(width)
     shares = len(x) if x is not None and x.dim() == 3 else 1
     warps = min(16, max(1, block // (256 if shares == 2 else 512)))
-    add_norm_kernel[(rows,)](
+    launch(add_norm_kernel, (rows,))(
         out, x, residual, weight, eps, 1 / (scale or 1), None if sum_gain == 1 else sum_gain, width, block,
         shares, num_warps=warps, **chained(out.device),
     )  # fmt: skip

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow, new_rows
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.weights.fp8 import FP8
 
 BLOCK = 2048
@@ -20,5 +21,5 @@ def quantize_kernel(out, x, size, inverse_scale, BLOCK: tl.constexpr, CHAINED: t
 
 def quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
     out, size = new_rows(x, x.shape[1], FP8), x.numel()
-    quantize_kernel[(triton.cdiv(size, BLOCK),)](out, x, size, 1 / scale, BLOCK, **chained(x.device))
+    launch(quantize_kernel, (triton.cdiv(size, BLOCK),))(out, x, size, 1 / scale, BLOCK, **chained(x.device))
     return out

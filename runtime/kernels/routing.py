@@ -13,6 +13,7 @@ from llmctl.runtime.kernels.common import await_inputs, chained, narrow
 from llmctl.runtime.kernels.expert_tiles import RouterTiles
 from llmctl.runtime.kernels.group_scales import GROUP, new_groups, quantize_rows
 from llmctl.runtime.kernels.int4 import prefetch
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.weights.experts import ExpertWeights
 from llmctl.runtime.weights.fp8 import FP8
 
@@ -158,14 +159,14 @@ def route(
     elif input_scales is not None:
         codes = torch.empty_like(x, dtype=FP8)
     grid = triton.cdiv(tokens, tiles.rows), splits, triton.cdiv(experts, tiles.columns) + (codes is not None)
-    router_kernel[grid](
+    launch(router_kernel, grid)(
         logits, routes.counts, codes, scales, x, router.weight, input_scales, tokens,
         experts, depth, tiles.rows, tiles.columns, share, x.is_cuda,
         num_stages=tiles.stages, **chained(x.device),
     )  # fmt: skip
     lanes = triton.next_power_of_2(experts)
     choosers = min(tiles.choosers, MOST_LOGITS // lanes)
-    choose_kernel[(triton.cdiv(tokens, choosers),)](
+    launch(choose_kernel, (triton.cdiv(tokens, choosers),))(
         *routes, logits, router.bias, router.gate_scales, tokens, experts, router.top_k, router.renormalize,
         splits, choosers, lanes, num_warps=min(4, choosers), **chained(x.device),
     )  # fmt: skip
@@ -175,6 +176,6 @@ def route(
 def weighted_sum(out: torch.Tensor, results: torch.Tensor, gates: torch.Tensor) -> None:
     """Adds up each token's rows of `results` in the order of its choices, so that every run rounds alike."""
     tokens, width = out.shape
-    weighted_sum_kernel[(tokens * triton.cdiv(width, SUM_BLOCK),)](
+    launch(weighted_sum_kernel, (tokens * triton.cdiv(width, SUM_BLOCK),))(
         out, results, gates, width, gates.shape[1], SUM_BLOCK, num_warps=2, **chained(out.device)
     )

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, multiprocessors
+from llmctl.runtime.kernels.launching import launch
 
 INF = tl.constexpr(float("inf"))
 NAN_BITS = tl.constexpr(0x7FC00000)
@@ -199,13 +200,15 @@ def mask_kernel(logits, rows, masks, width, VOCAB: tl.constexpr, BLOCK: tl.const
 def sample(logits: torch.Tensor, settings: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """See `llmctl.runtime.executor.sampler.sample`, which this matches token for token."""
     rows, vocab = logits.shape
-    draws = settings.new_empty((rows, 2)) if out is None else out
+    draws = settings.new_zeros((rows, 2)) if out is None else out  # Valid tokens, even if it only compiles.
     lanes, options = min(4096, triton.next_power_of_2(vocab)), chained(logits.device)
     notes, idle = settings.new_empty((rows, NOTES.value)), multiprocessors(logits.device) // max(rows, 1)
     parts = max(1, min(idle, triton.cdiv(vocab, lanes), MOST_PARTS.value))
     if parts > 1:
-        peaks_kernel[(rows, parts)](notes, logits, vocab, lanes, num_warps=16, **options)
-    sample_kernel[(rows, parts)](draws, logits, settings, notes, vocab, lanes, num_warps=16, **options)
+        launch(peaks_kernel, (rows, parts))(notes, logits, vocab, lanes, num_warps=16, **options)
+    launch(sample_kernel, (rows, parts))(
+        draws, logits, settings, notes, vocab, lanes, num_warps=16, **options
+    )
     return draws
 
 
@@ -214,7 +217,7 @@ def penalize(
 ) -> None:
     """See `llmctl.runtime.executor.sampler.penalize`."""
     rows, vocab = scores.shape
-    penalize_kernel[(rows, triton.cdiv(vocab, 4096))](
+    launch(penalize_kernel, (rows, triton.cdiv(vocab, 4096)))(
         scores, counts, slots, penalties, vocab, 4096, num_warps=8
     )
 
@@ -222,6 +225,6 @@ def penalize(
 def mask(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
     """See `llmctl.runtime.executor.sampler.mask`."""
     vocab = logits.shape[1]
-    mask_kernel[(len(rows), triton.cdiv(vocab, 4096))](
+    launch(mask_kernel, (len(rows), triton.cdiv(vocab, 4096)))(
         logits, rows, masks, masks.shape[1], vocab, 4096, num_warps=8
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.common import chained, release_then_await
+from llmctl.runtime.kernels.launching import launch
 
 BLOCK = 1024
 
@@ -36,5 +37,5 @@ def summed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return x
     out = x.new_empty(x.shape[1:], dtype=dtype)
     size = out.numel()
-    sum_shares_kernel[(cdiv(size, BLOCK),)](out, x, size, len(x), BLOCK, **chained(x.device))
+    launch(sum_shares_kernel, (cdiv(size, BLOCK),))(out, x, size, len(x), BLOCK, **chained(x.device))
     return out

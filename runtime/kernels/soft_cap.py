@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained
+from llmctl.runtime.kernels.launching import launch
 
 BLOCK = 2048
 
@@ -20,5 +21,5 @@ def soft_cap_kernel(x, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: t
 
 def soft_cap(x: torch.Tensor, cap: float) -> torch.Tensor:
     (rows, width), x = x.shape, x.contiguous()
-    soft_cap_kernel[(rows, triton.cdiv(width, BLOCK))](x, cap, width, BLOCK, **chained(x.device))
+    launch(soft_cap_kernel, (rows, triton.cdiv(width, BLOCK)))(x, cap, width, BLOCK, **chained(x.device))
     return x

@@ -7,6 +7,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from llmctl.runtime.host.integers import cdiv
 from llmctl.runtime.kernels.common import multiprocessors, new_rows, room_of
 from llmctl.runtime.kernels.epilogue import Epilogue
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.read_ahead import ahead
 from llmctl.runtime.kernels.shares import share_of
 from llmctl.runtime.kernels.streaming_gemm import streaming_gemm_kernel
@@ -40,7 +41,7 @@ def streaming_gemm(
     rows = min(room_of(x), tiles.rows)
     source = _swizzled(x, [slices, rows, depth], [depth, inputs, 1], [slices, tiles.rows, step])
     grid = cdiv(across, cdiv(across, places)), splits
-    streaming_gemm_kernel[grid](
+    launch(streaming_gemm_kernel, grid)(
         out, source, weights, *(epilogue or Epilogue()), count, scales[0], scales[-1],
         width, depth, share, tiles.release, *ahead(following, weight, tiles.ahead, grid),
         halves == 2, gelu, tiles.stages, num_warps=tiles.warps, launch_pdl=True,

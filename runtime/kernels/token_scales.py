@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from llmctl.runtime.kernels.common import await_inputs, chained, narrow
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.weights.activations import LEAST_PEAK
 from llmctl.runtime.weights.fp8 import FP8
 
@@ -25,7 +26,7 @@ def quantize_tokens(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     rows, width = x.shape
     out, scales = torch.empty_like(x, dtype=FP8), x.new_empty((rows, 1), dtype=torch.float32)
     block = triton.next_power_of_2(width)
-    quantize_tokens_kernel[(rows,)](
+    launch(quantize_tokens_kernel, (rows,))(
         out, scales, x, LEAST_PEAK, width, block, num_warps=min(16, max(1, block // 512)), **chained(x.device)
     )
     return out, scales

@@ -9,6 +9,7 @@ from llmctl.runtime.kernels.attention_args import ARRIVALS, AttentionParams, Att
 from llmctl.runtime.kernels.common import multiprocessors
 from llmctl.runtime.kernels.hopper_decode.kernel import hopper_decode_attention_kernel
 from llmctl.runtime.kernels.hopper_decode.shares import Constants
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.tuning.attention import FusedTiles
 
 TILE_BYTES = 4096
@@ -25,7 +26,7 @@ def attend_decodes_on_hopper(
     programs = max(1, min(resident // op.num_kv_heads, room))
     k_scale, v_scale = op.cache_scales(step.cache)
     shape = step.rope.shape[1], step.cache.shape[3], step.cache.itemsize, *step.window.tolist()
-    hopper_decode_attention_kernel[(op.num_kv_heads, programs)](
+    launch(hopper_decode_attention_kernel, (op.num_kv_heads, programs))(
         out, qkv, step.cache, step.positions, step.slots, step.blocks, step.decodes, step.rope, step.qk_norm,
         step.sink_logits, partials, arrivals, len(step.decodes), float(op.q_gain), float(op.k_gain),
         1 / k_scale, op.v_gain / v_scale, float(op.qk_norm_eps), *op.scales(step.cache), op.gate_gain or None,

@@ -13,6 +13,7 @@ from llmctl.runtime.kernels.hopper_int4.few_rows import few_rows_gemm_kernel
 from llmctl.runtime.kernels.hopper_int4.many_rows import many_rows_gemm_kernel
 from llmctl.runtime.kernels.hopper_int4.tiles import Constants
 from llmctl.runtime.kernels.int4 import arranged
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.read_ahead import ahead
 from llmctl.runtime.kernels.tuning.int4 import SLICE, HopperInt4Tiles
 from llmctl.runtime.kernels.widening import int4_widening
@@ -46,13 +47,13 @@ def hopper_int4_gemm(
         source = TensorDescriptor(
             x, [rows, depth], [depth, 1], [tiles.rows, SPAN], NVMMASharedLayout(128, 16, 2)
         )
-        many_rows_gemm_kernel[grid](
+        launch(many_rows_gemm_kernel, grid)(
             out, source, *_descriptors(linear, 1, parts, tiles.columns // tiles.teams), *sizes, constants,
             num_warps=4, maxnreg=tiles.registers, launch_pdl=True,
         )  # fmt: skip
     else:
         inputs = (x, linear.smoothing) if smoothed else (arranged(x, linear), x)
-        few_rows_gemm_kernel[grid](
+        launch(few_rows_gemm_kernel, grid)(
             out, *inputs, *_descriptors(linear, tiles.slices, parts, tiles.columns), *sizes,
             *ahead(following, linear.weight, tiles.ahead, grid), constants,
             num_warps=tiles.slices * tiles.teams, maxnreg=tiles.registers, launch_pdl=True,

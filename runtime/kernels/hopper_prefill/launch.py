@@ -9,6 +9,7 @@ from llmctl.runtime.kernels.attention_args import AttentionParams, AttentionStat
 from llmctl.runtime.kernels.common import multiprocessors
 from llmctl.runtime.kernels.hopper_prefill.kernel import hopper_prefill_kernel
 from llmctl.runtime.kernels.hopper_prefill.tasks import Constants
+from llmctl.runtime.kernels.launching import launch
 from llmctl.runtime.kernels.tuning.attention import HopperTiles
 
 
@@ -19,7 +20,7 @@ def attend_spans_on_hopper(
     programs = min(multiprocessors(qkv.device), len(step.spans) * op.num_kv_heads)
     # A warpgroup's arguments can't be None.
     qk_norm, sink_logits = (step.rope if each is None else each for each in (step.qk_norm, step.sink_logits))
-    hopper_prefill_kernel[(programs,)](
+    launch(hopper_prefill_kernel, (programs,))(
         out, qkv, step.cache, step.positions, step.blocks, step.spans, len(step.spans), step.rope, qk_norm,
         sink_logits, float(op.q_gain), float(op.qk_norm_eps), *op.scales(step.cache), float(op.gate_gain),
         _constants(op, tiles, step.rope.shape[1], step.cache.shape[3], *step.window.tolist()),
