@@ -110,7 +110,7 @@ _LARGE = HopperInt4Tiles(128, 256, 2, 2, 4, registers=168)
 HOPPER_INT4_TIERS: dict[int, HopperTier] = {
     1: (
         _T(1, 32, 1, 1, slices=16, registers=80, ahead=64),
-        _T(1, 32, 1, 4, slices=8, registers=64, ahead=40),
+        _T(1, 32, 1, 4, slices=8, registers=64, ahead=48),
         _T(1, 16, 1, 2, slices=4, resident=3, registers=48, ahead=10),
         _T(1, 32, 1, 2, slices=4, resident=4, registers=56),
     ),

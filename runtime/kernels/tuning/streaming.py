@@ -38,13 +38,21 @@ Tier = tuple[StreamTiles | None, ...]
 # Up to so many rows: the tiles for a narrow, a wide and a gated GEMM. None leaves it to another kernel.
 STREAM_TIERS: dict[int, Tier] = {
     8: (_T(8, 32, 2, 256, 6, release=8, ahead=48), _WIDE._replace(ahead=32), _WIDE._replace(ahead=28)),
-    16: (_T(16, 32, 2, 256, 4, release=0, ahead=48), _T(16, 64, 1, 256, 5), _T(16, 64, 1, 256, 5, release=0)),
+    16: (
+        _T(16, 32, 2, 256, 4, release=0, ahead=48),
+        _T(16, 64, 1, 256, 5, ahead=32),
+        _T(16, 64, 1, 256, 5, release=0, ahead=32),
+    ),
     32: (
         _T(32, 64, 1, 256, 6, splits=2, ahead=48),
         _T(32, 64, 1, 256, 4, release=8),
         _T(32, 128, 1, 256, 3, 8, release=1000),
     ),
-    64: (_T(64, 64, 1, 256, 6, splits=2, release=8), _T(64, 64, 1, 256, 6), _T(64, 128, 1, 256, 3, 8)),
+    64: (
+        _T(64, 64, 1, 256, 6, splits=2, release=8, ahead=32),
+        _T(64, 64, 1, 256, 6),
+        _T(64, 128, 1, 256, 3, 8),
+    ),
 }
 
 
