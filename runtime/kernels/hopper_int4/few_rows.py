@@ -41,12 +41,12 @@ def _stage_input(source, first, staged, C):
     columns, factors, steps = (), (), ()
     for step in gl.static_range(C.STEPS):
         own = gl.minimum(first // SLICE + step * C.SLICES + slices, depth // SLICE - 1)
-        columns += (own * SLICE + within,)  # type: ignore[assignment]
+        columns += (own * SLICE + within,)
         if C.SMOOTHED:
-            factors += (gl.load(smoothing + columns[step]),)  # type: ignore[assignment]
+            factors += (gl.load(smoothing + columns[step]),)
     gdc_wait()
     for step in gl.static_range(C.STEPS):  # All at once, since each store below follows a barrier.
-        steps += (gl.load(x + gl.minimum(rows, count - 1) * depth + columns[step]),)  # type: ignore[assignment]
+        steps += (gl.load(x + gl.minimum(rows, count - 1) * depth + columns[step]),)
     for step in gl.static_range(C.STEPS):
         values = steps[step] * factors[step] if C.SMOOTHED else steps[step]
         staged[0].index(step).store((values * C.BOOST).reshape([LINES, SLICE]))
