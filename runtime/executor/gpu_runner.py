@@ -73,10 +73,11 @@ class GpuRunner(Runner):
             self._run_all(chain(decode_rehearsals(setup), steps(chains=False)))
             return graph_bytes
 
-        if setup.options.torch_compile:  # Inductor would tune its kernels on unwritten inputs.
+        # Inductor would tune its kernels on a dry run's unwritten inputs.
+        if setup.options.torch_compile:  # noqa: SIM108
             graph_bytes = self._measure_graphs()
         else:
-            graph_bytes = compile_ahead(dry_run, setup.device)
+            graph_bytes = compile_ahead(dry_run)
         self._run_all(steps(chains=bool(self.drafter)))
         return graph_bytes
 

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 COMPILERS = min(os.cpu_count() or 1, 8)
 """Triton's front end holds the GIL, so more threads gain nothing."""
 
-_warmed: ContextVar[dict[tuple[Any, ...], Any] | None] = ContextVar("warmed", default=None)
+_warmed: ContextVar[set[tuple[Any, ...]] | None] = ContextVar("warmed", default=None)
 
 
 def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., Any]:
@@ -24,41 +24,33 @@ def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., Any]:
     return kernel[grid] if warmed is None else partial(_warm, warmed, kernel, grid)
 
 
-def compile_ahead(run: Callable[[], Result], device: torch.device) -> Result:
-    """Calls `run` with no kernel launched, and compiles and loads those that it asks for.
+def compile_ahead(run: Callable[[], Result]) -> Result:
+    """Calls `run` with no kernel launched, and compiles those that it asks for.
 
     Their outputs stay unwritten, so nothing but another of our kernels may take those for indices.
+    Loading is left to each first launch: on several threads, Triton 3.6 mixes up its kernels' launchers.
     """
-    warmed: dict[tuple[Any, ...], Any] = {}
 
     def collect() -> Result:
-        _warmed.set(warmed)
+        _warmed.set(set())
         with triton.AsyncCompileMode(pool):
             return run()
 
     with ThreadPoolExecutor(COMPILERS) as pool:
-        result = copy_context().run(collect)  # Which also ends Triton's mode if a compiler fails.
-        started = {each.result() for each in warmed.values() if isinstance(each, triton.FutureKernel)}
-        list(pool.map(partial(_load, device=device), started))
-    return result
+        return copy_context().run(collect)  # Which also ends Triton's mode if a compiler fails.
 
 
 def _warm(
-    warmed: dict[tuple[Any, ...], Any], kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any
+    warmed: set[tuple[Any, ...]], kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any
 ) -> None:
     """Triton is slow to recognize a kernel that is being compiled, so like layers ask only once."""
     key = kernel, grid, *map(_outline, arguments)
     if key not in warmed:
-        warmed[key] = kernel.warmup(*arguments, grid=grid, **options)
+        warmed.add(key)
+        kernel.warmup(*arguments, grid=grid, **options)
 
 
 def _outline(argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
         return argument.shape, argument.dtype
     return argument if isinstance(argument, int) else id(argument) if isinstance(argument, tuple) else None
-
-
-def _load(compiled: Any, device: torch.device) -> None:
-    """Triton 3.6 also runs a C compiler here, for the kernel's launcher."""
-    with torch.cuda.device(device):
-        compiled[1, 1, 1]

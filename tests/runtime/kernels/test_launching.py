@@ -8,9 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 SCRIPT = """
-import contextlib, types, pytest, torch, triton, triton.language as tl
+import threading, types, pytest, torch, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import CompiledKernel
 from llmctl.runtime.kernels.launching import compile_ahead, launch
 
 triton.runtime.driver.set_active(types.SimpleNamespace(
@@ -18,8 +17,8 @@ triton.runtime.driver.set_active(types.SimpleNamespace(
     get_current_device=lambda: 0,
     get_current_stream=lambda device: 0,
 ))
-loaded, torch.cuda.device = [], lambda device: contextlib.nullcontext()
-CompiledKernel.__getitem__ = lambda kernel, grid: loaded.append(kernel)
+compiled = []
+triton.knobs.compilation.listener = lambda **_: compiled.append(threading.current_thread())
 
 @triton.jit
 def fill(x, SIZE: tl.constexpr):
@@ -31,12 +30,11 @@ def run(*sizes):
     return len(sizes)
 
 with pytest.raises(triton.CompilationError):
-    compile_ahead(lambda: run(3), None)
-assert compile_ahead(lambda: run(16, 32, 16), None) == 3
-assert len(loaded) == 2
-assert fill.warmup(torch.zeros(64), 32, grid=(1,)) in loaded
-compile_ahead(lambda: run(32), None)
-assert len(loaded) == 2
+    compile_ahead(lambda: run(3))
+assert compile_ahead(lambda: run(16, 32, 16)) == 3
+fill.warmup(torch.zeros(64), 32, grid=(1,))
+compile_ahead(lambda: run(32))
+assert len(compiled) == 2 and threading.main_thread() not in compiled
 """
 
 
