@@ -6,8 +6,11 @@ import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -51,6 +54,12 @@ def _quiet() -> Iterator[None]:
             theirs.setLevel(level)
             if bars:
                 transformers_logging.enable_progress_bar()
+
+
+def _import_apart(name: str) -> ModuleType:
+    """On a thread. PuLP, which ModelOpt imports, keeps a traceback and so all its callers' locals."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(import_module, name).result()
 
 
 def load_model(
@@ -101,8 +110,7 @@ def measure_ranges(
             shrinking(TOKENS_A_PASS[model.device.type], run)  # A maximum does not mind a repeated sample.
 
     with _quiet(), torch.no_grad():
-        import modelopt.torch.quantization as mtq
-
+        mtq = _import_apart("modelopt.torch.quantization")
         mtq.quantize(model, modelopt_config(wanted, config), run_samples)
 
 
@@ -128,9 +136,7 @@ def export(model: Any, stored_as: torch.dtype, folder: Path) -> None:
     model.config.dtype = stored_as
     model.generation_config = GenerationConfig()  # Many published ones are too sloppy to be saved again.
     with _quiet(), torch.no_grad():
-        from modelopt.torch.export import export_hf_checkpoint
-
-        export_hf_checkpoint(model, dtype=stored_as, export_dir=folder)
+        _import_apart("modelopt.torch.export").export_hf_checkpoint(model, dtype=stored_as, export_dir=folder)
 
 
 def simulation(
