@@ -63,8 +63,9 @@ def measure(recipe, lengths):
 class ModelLab(Lab):
     """`change` gets each run's recipe, workload and metrics. `workbench` measures accuracy."""
 
-    def __init__(self, noise=0.0, change=lambda recipe, workload, metrics: None, workbench=None):
+    def __init__(self, noise=0.0, change=lambda recipe, workload, metrics: None, workbench=None, seed=0):
         super().__init__()
+        self._seed = seed
         self.now, self.runs, self.builds = 15.0, [], []
         self._noise, self._change, self._real, self._loaded = noise, change, workbench, None
 
@@ -73,7 +74,8 @@ class ModelLab(Lab):
 
     def speed(self, recipe, workload):
         metrics = measure(recipe, list(zip(map(len, workload.prompts), workload.output_lengths, strict=True)))
-        luck = random.Random(zlib.crc32(repr((recipe, workload.config.seed)).encode())).gauss(1, self._noise)
+        run = self._seed, recipe.model_dump(exclude={"model"}), workload.config.seed  # Its path may vary.
+        luck = random.Random(zlib.crc32(repr(run).encode())).gauss(1, self._noise)
         metrics = {name: value / luck if "per_s" in name else value * luck for name, value in metrics.items()}
         self.runs.append((recipe, workload))
         self._change(recipe, workload, metrics)
