@@ -113,8 +113,11 @@ class Record(msgspec.Struct):
 
     def tightened(self, gate: Gate) -> Gate:
         """By two standard deviations, so that a mean that meets it leaves room for an unlucky run."""
-        headroom = min(2 * (self.noise(gate.metric) or 0), MOST_HEADROOM)
-        return replace(gate, limit=gate.limit * math.exp(direction(gate) * headroom))
+        return _with_headroom(gate, min(2 * (self.noise(gate.metric) or 0), MOST_HEADROOM))
+
+    def is_near_a_limit(self, trial: Trial, goal: Goal) -> bool:
+        """Whether noise that is yet to be seen could cost it its headroom."""
+        return not meets([_with_headroom(gate, MOST_HEADROOM) for gate in goal.speed_gates], trial.values)
 
     def miss(self, trial: Trial, goal: Goal) -> float:
         return sum(verdict["miss"] for verdict in self.verdicts(trial, goal))
@@ -142,3 +145,7 @@ class Record(msgspec.Struct):
         if goal.metric in goal.accuracy_metrics:
             return 0.0
         return max(LEAST_TIE, 2 * math.sqrt(2) * (self.noise(goal.metric) or 0))
+
+
+def _with_headroom(gate: Gate, share: float) -> Gate:
+    return replace(gate, limit=gate.limit * math.exp(direction(gate) * share))

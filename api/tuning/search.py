@@ -53,7 +53,7 @@ class Search:
             leader, confirmed = self.leader(passing), [trial for trial in passing if trial.confirmed]
             if leader is None or leader.confirmed:
                 return leader
-            late = self.budget.left < self._reserve()
+            late = self.budget.left < self.budget.to_check(self._run_seconds(leader))
             late_checks += late
             if (late and confirmed) or max(len(confirmed), late_checks - 1) >= MOST_FINALISTS:
                 return self.leader(confirmed)
@@ -96,11 +96,14 @@ class Search:
         return trial.runs[0]["duration_s"] * self.space.base.bench.repeat
 
     def _reserve(self) -> float:
-        """The time that checking the leader will take."""
-        leader = self.leader(self.record.passing(self.goal))
+        """The time that checking the leader will take. One near a limit may fail, so another gets time too."""
+        leader = self.leader(passing := self.record.passing(self.goal))
         if leader is None or leader.confirmed:
             return 0.0
-        return float(self.budget.to_check(self._run_seconds(leader)))
+        runs = [self._run_seconds(leader)]
+        if self.record.is_near_a_limit(leader, self.goal):
+            runs.append(max(map(self._run_seconds, passing[:MOST_FINALISTS])))
+        return float(sum(map(self.budget.to_check, runs)))
 
     def _next(self) -> Candidate | None:
         """The one that is expected to gain most for its time, of those that leave time to check them."""

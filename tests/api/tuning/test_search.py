@@ -72,6 +72,19 @@ def test_in_three_noisy_minutes_it_comes_near_the_best_of_a_grid(output):
     assert len(lab.builds) == len({trial["precision"] for trial in report["trials"]}) <= 2
 
 
+def test_a_leader_near_a_limit_leaves_time_to_check_another(output):
+    finalists = []
+
+    def first_fails_its_second_run(recipe, workload, metrics):
+        if workload.config.seed == 2:
+            finalists.append(recipe)
+            metrics["tpot_ms.p99"] *= 1.05 if len(finalists) == 1 else 1
+
+    lab = ModelLab(change=first_fails_its_second_run)
+    report = run_tune(output, lab, {"isl": 1000, "osl": 200}, require=["tpot_ms.p99<=17.5"], budget=180)
+    assert (bool(report["best"]), len(finalists) > 1, lab.now <= 180) == (True, True, True)
+
+
 def test_a_winner_keeps_the_noise_away_from_its_limit(output):
     exact = run_tune(output, ModelLab(), SHORT, require=TPOT, overrides=SMALL)["best"]["tpot_ms"]["p99"]
 
