@@ -96,7 +96,7 @@ class Search:
         return trial.runs[0]["duration_s"] * self.space.base.bench.repeat
 
     def _reserve(self) -> float:
-        """The time that checking the leader will take. One near a limit may fail, so another gets time too."""
+        """The time to check the leader, and another if it is so near a limit that it may fail."""
         leader = self.leader(passing := self.record.passing(self.goal))
         if leader is None or leader.confirmed:
             return 0.0
