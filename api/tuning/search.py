@@ -53,7 +53,7 @@ class Search:
             leader, confirmed = self.leader(passing), [trial for trial in passing if trial.confirmed]
             if leader is None or leader.confirmed:
                 return leader
-            late = self.budget.left < self.budget.to_check(self._run_seconds(leader))
+            late = self.budget.left < float(self.budget.to_check(self._run_seconds(leader)))
             late_checks += late
             if (late and confirmed) or max(len(confirmed), late_checks - 1) >= MOST_FINALISTS:
                 return self.leader(confirmed)
