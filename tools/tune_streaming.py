@@ -100,7 +100,8 @@ def step_trial(name: str, layers: int, rows: int, tier: Tier) -> Trial:
 
 def changes(tiles: Tiles) -> Iterator[dict[str, Any]]:
     yield from ({"release": steps} for steps in (-1, 0, 4, 8, 1000) if steps != tiles.release)
-    yield from ({"ahead": size} for size in (0, 16, 32, 48, 64, 96) if size != tiles.ahead)
+    if isinstance(tiles, StreamTiles) or not tiles.input_stages:  # INT4's kernel for many rows has none.
+        yield from ({"ahead": size} for size in (0, 16, 32, 48, 64, 96) if size != tiles.ahead)
     yield from ({"stages": stages} for stages in (tiles.stages - 1, tiles.stages + 1))
     yield {"resident": 2, "stages": max(2, tiles.stages // 2)}
     if isinstance(tiles, StreamTiles):
