@@ -143,6 +143,12 @@ def test_its_scores_work_in_gates_sweeps_comparisons_and_every_report(cli):
     assert swept["read"]["bits_per_byte"] == min(scores) < max(scores)
 
 
+def test_examples_and_the_chat_format_each_lengthen_the_questions(cli):
+    flags = ("", "--num-fewshot 1", "--num-fewshot 2", "--num-fewshot 2 --apply-chat-template")
+    counts = [cli(f"EVAL --lm-eval pick-one --samples 2 {each} --json")["tokens"] for each in flags]
+    assert counts == sorted(set(counts))
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

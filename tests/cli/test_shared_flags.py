@@ -24,6 +24,10 @@ def test_limit_flags_shape_the_build_however_they_are_joined(tmp_path, joint):
     assert runtime["max_batch_size"] is None
 
 
+def test_the_revision_flag_reaches_the_recipe():
+    assert json.loads(cli("recipes show fp8 --json --revision v1").stdout)["revision"] == "v1"
+
+
 def test_limit_flags_lower_a_built_engine_and_only_build_raises_them(tiny_llama, tmp_path):
     engine = tmp_path / "engine"
     cli(f"build --model {tiny_llama} --backend torch --max-seq-len 32 --output {engine}")

@@ -1,5 +1,7 @@
 """The search for n-grams, as a reference and as a kernel."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from llmctl.runtime.executor.drafters.ngram import draft_reference
 from llmctl.runtime.kernels.drafts import draft_ngrams
 from llmctl.runtime.scheduler.drafting import DRAWN, lane_width
+from tests.runtime.helpers import generate, start
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -37,6 +40,24 @@ def drafted(search, texts, accepted, count, longest, device="cpu"):
 )
 def test_the_earliest_of_the_longest_matches_decides_the_guess(text, longest, guess):
     assert drafted(draft_reference, [text], 0, 3, longest) == [guess]
+
+
+@pytest.mark.parametrize(("longest", "guess"), [(1, [8, 2, 2]), (2, [7, 1, 2])])
+def test_max_matching_ngram_size_decides_what_an_engine_drafts(longest, guess, tiny_llama, monkeypatch):
+    """The model writes only 2s, and two of them come before the first draft."""
+    guesses = []
+
+    def recording(lanes, *others):
+        draft_reference(lanes, *others)
+        guesses.append(lanes[0, DRAWN + 1 :][:3].tolist())
+
+    monkeypatch.setattr("llmctl.runtime.executor.drafters.ngram.draft_reference", recording)
+    drafts = {"decoding_type": "NGram", "adapt_draft_len": False, "max_matching_ngram_size": longest}
+    with closing(
+        start(tiny_llama, device=torch.device("cpu"), runtime={"speculative_config": drafts})
+    ) as executor:
+        generate(executor, [[5, 2, 8, 2, 2, 7, 1]], max_tokens=9, logit_bias={2: 100})
+    assert guesses[0] == guess
 
 
 @pytest.mark.parametrize("device", [pytest.param(DEVICE, marks=[pytest.mark.gpu] * (DEVICE == "cuda"))])
